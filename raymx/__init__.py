@@ -1,0 +1,58 @@
+"""Elastic, fault-tolerant training of Apache MXNet models on Ray.
+
+Names load on first use: a server that needs no MXNet, and `raymx --help`, do not pay for importing it.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from raymx import _repair  # noqa: F401
+from raymx.errors import (
+    CheckpointError,
+    ClusterError,
+    DeadNodeError,
+    InputError,
+    RaymxError,
+    WorkerError,
+)
+from raymx.settings import Checkpoints, Store, Workers
+
+if TYPE_CHECKING:
+    from raymx import callbacks, data, events
+    from raymx.launch import run
+    from raymx.model import Model
+    from raymx.trainer import Result, Status, Trainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "CheckpointError",
+    "Checkpoints",
+    "ClusterError",
+    "DeadNodeError",
+    "InputError",
+    "Model",
+    "RaymxError",
+    "Result",
+    "Status",
+    "Store",
+    "Trainer",
+    "WorkerError",
+    "Workers",
+    "callbacks",
+    "data",
+    "events",
+    "run",
+]
+_HOMES = {"Model": "model", "Result": "trainer", "Status": "trainer", "Trainer": "trainer", "run": "launch"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"raymx.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"raymx.{name}")
+    raise AttributeError(f"module 'raymx' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,117 @@
+"""Rows on their way into a network, and what the network expects of them."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from raymx.errors import InputError
+
+_CHECKED_AT_ONCE = 1 << 22
+
+
+def is_sparse(array: Any) -> bool:
+    return hasattr(array, "indptr")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """NumPy or SciPy CSR arrays, data first and labels last. `axes` says along which axis each has its rows."""
+
+    arrays: Sequence[Any]
+    axes: Sequence[int]
+    bucket: Hashable = None
+
+    @property
+    def rows(self) -> int:
+        return self.arrays[0].shape[self.axes[0]]
+
+    def pick(self, rows: slice | np.ndarray) -> "Batch":
+        arrays = [
+            array[(slice(None),) * axis + (rows,) if axis else rows] for array, axis in zip(self.arrays, self.axes)
+        ]
+        return Batch(arrays, self.axes, self.bucket)
+
+
+@dataclass(frozen=True)
+class Input:
+    """A data or label input of a network."""
+
+    name: str
+    dtype: str
+    is_label: bool = False
+    sparse: bool = False
+    classes: int | None = None  # For a label that names a class.
+    ignored: float | None = None  # The label that stands for "no class".
+
+    def cast(self, array: Any) -> Any:
+        """The array with this input's storage. Its dtype is left to whoever copies it next."""
+        if is_sparse(array) == self.sparse:
+            return array
+        return import_module("scipy.sparse").csr_matrix(array) if self.sparse else array.toarray()
+
+    def check(self, array: Any, rows: Sequence[int] | np.ndarray | None = None) -> None:
+        """Refuse values that would spoil training silently. `rows` numbers the array's rows, for the message."""
+        if is_sparse(array):
+            self._check_values(array.data, lambda at: np.searchsorted(array.indptr, at, side="right") - 1, rows)
+            return
+        width = max(1, array.size // max(1, len(array)))
+        stride = max(1, _CHECKED_AT_ONCE // width)
+        for first in range(0, len(array), stride):
+            self._check_values(array[first : first + stride], lambda at, first=first: first + at // width, rows)
+
+    def _check_values(self, values: np.ndarray, row_of: Any, rows: Sequence[int] | np.ndarray | None) -> None:
+        for bad, problem in self._faults(values):
+            if bad.any():
+                at = int(bad.argmax())
+                row = row_of(at) if rows is None else rows[row_of(at)]
+                raise InputError(f"input {self.name!r} has {values.flat[at]} in row {row}: {problem}")
+
+    def _faults(self, values: np.ndarray) -> Any:
+        held = np.dtype(self.dtype)
+        with np.errstate(over="ignore", invalid="ignore"):
+            if values.dtype.kind == "f":
+                cast = values.astype(held, copy=False) if held.kind == "f" else values
+                yield ~np.isfinite(cast), f"it is not a finite {held}. Fill in such values, or drop their rows."
+            if (values.dtype.kind in "iu" or held.kind in "iu") and not np.can_cast(values.dtype, held):
+                yield (
+                    values.astype(held).astype(values.dtype) != values,
+                    f"{held} cannot hold it exactly. Declare the input with a wider dtype, as in "
+                    f"mx.sym.var({self.name!r}, dtype='int64'), or pass floats if rounding does no harm.",
+                )
+        if self.classes is not None:
+            bad = (values < 0) | (values >= self.classes) | (values != np.floor(values))
+            yield (
+                bad if self.ignored is None else bad & (values != self.ignored),
+                f"the network has {self.classes} classes, so labels are whole numbers from 0 to {self.classes - 1}.",
+            )
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The names that a network has for its inputs. None: it takes as many as it is given, in order."""
+
+    data: tuple[str, ...] | None
+    labels: tuple[str, ...] | None
+    has_loss: bool = True  # False for a Block that is its own loss, whose batches need have no label.
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A few rows of some data, from which a network learns its shapes."""
+
+    data_names: tuple[str, ...]
+    label_names: tuple[str, ...]
+    batch: Batch
+    batch_size: int  # Of the batches to come.
+    default_shapes: tuple[tuple[int, ...], ...] | None = None  # Of an iterator's default bucket.
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.data_names + self.label_names
+
+    def shapes(self, rows: int) -> list[tuple[int, ...]]:
+        pairs = zip(self.batch.arrays, self.batch.axes)
+        return [(*array.shape[:axis], rows, *array.shape[axis + 1 :]) for array, axis in pairs]

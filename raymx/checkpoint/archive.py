@@ -1,0 +1,145 @@
+"""The checkpoints of one run: finding the newest whole one, adding one, and pruning."""
+
+import contextlib
+import itertools
+import json
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from raymx.checkpoint import format
+from raymx.checkpoint.folder import Folder, order_of
+from raymx.checkpoint.lock import lock
+from raymx.errors import CheckpointError, RaymxError, gist
+from raymx.events import higher_is_better
+from raymx.settings import Checkpoints
+from raymx.snapshot import Snapshot
+
+JOURNAL = "events.jsonl"
+_MARKER = "raymx.json"  # Says that the folder has held a whole checkpoint.
+
+
+class CheckpointWarning(UserWarning):
+    """A checkpoint was passed over."""
+
+
+class Found(NamedTuple):
+    name: str
+    manifest: dict[str, Any]
+    snapshot: Snapshot
+    skipped: dict[str, str]  # Newer ones, and what is wrong with each.
+
+
+@contextlib.contextmanager
+def storage_errors(doing: str) -> Iterator[None]:
+    """Storage libraries raise all kinds of things."""
+    try:
+        yield
+    except (RaymxError, Warning):
+        raise
+    except Exception as error:
+        raise CheckpointError(f"cannot {doing}: {gist(error)}") from error
+
+
+def newest(folder: Folder) -> Found | None:
+    """None only if the folder has never held a whole checkpoint."""
+    skipped: dict[str, str] = {}
+    with storage_errors(f"read {folder.shown}"):
+        for name in reversed(folder.checkpoints()):
+            try:
+                found = Found(name, *format.read(folder, name), skipped)
+            except format.Damaged as damage:
+                skipped[name] = str(damage)
+            else:
+                if skipped:
+                    warnings.warn(f"{_list(folder, skipped)}. Using {name} instead.", CheckpointWarning, stacklevel=2)
+                return found
+        if skipped and (_MARKER in folder.names() or any(format.MANIFEST in folder.names(name) for name in skipped)):
+            raise CheckpointError(
+                f"no checkpoint is whole: {_list(folder, skipped)}. Restore one, or pass "
+                "Checkpoints(..., resume=False) to start over."
+            )
+    if skipped:
+        warnings.warn(
+            f"{_list(folder, skipped)}. It was the first, so the run starts over.", CheckpointWarning, stacklevel=2
+        )
+    return None
+
+
+def _list(folder: Folder, skipped: Mapping[str, str]) -> str:
+    return "; ".join(f"{folder.show(name)} is damaged: {why}" for name, why in skipped.items())
+
+
+class Archive:
+    """Holds the folder's lock until it is closed."""
+
+    def __init__(self, settings: Checkpoints) -> None:
+        self.settings, self.folder = settings, Folder(settings.path, settings.storage_options)
+        self._damaged: set[str] = set()
+        self._figures: dict[str, float] = {}  # For each whole checkpoint, the figure of `best`, or NaN.
+        with storage_errors(f"write checkpoints to {self.folder.shown}"):
+            self._lock = lock(self.folder)
+            try:
+                self.folder.write([b"writable"], ".probe")
+                self.folder.remove(".probe")
+            except BaseException:
+                self.close()
+                raise
+
+    def resume_point(self) -> Found | None:
+        if not self.settings.resume:
+            self._set_aside()
+        elif found := newest(self.folder):
+            self._damaged = set(found.skipped)
+            return found
+        return None
+
+    def _set_aside(self) -> None:
+        """Starting over loses nothing: the earlier run's files move into a subfolder."""
+        with storage_errors(f"move the earlier run in {self.folder.shown} aside"):
+            names = self.folder.names()
+            into = next(name for number in itertools.count(1) if (name := f"earlier-{number}") not in names)
+            for name in [*(name for name in (_MARKER, JOURNAL) if name in names), *self.folder.checkpoints()]:
+                self.folder.move(name, into)
+
+    def add(self, contents: format.Contents, snapshot: Snapshot, run: Mapping[str, Any]) -> str:
+        with storage_errors(f"write a checkpoint to {self.folder.shown}"):
+            self._lock.check()
+            name = self.folder.unused_name(snapshot.step)
+            try:
+                format.write(self.folder, name, contents, snapshot, run)
+            except Exception:
+                with contextlib.suppress(Exception):
+                    format.remove(self.folder, name)
+                raise
+        with contextlib.suppress(Exception):  # The checkpoint stands; the next one tidies up again.
+            if _MARKER not in self.folder.names():
+                self.folder.write([json.dumps({"format": format.VERSION}).encode()], _MARKER)
+            self._prune(name)
+        return self.folder.show(name)
+
+    def _prune(self, new: str) -> None:
+        names = [name for name in self.folder.checkpoints() if order_of(name) <= order_of(new)]
+        whole = [name for name in names if name not in self._damaged and self._figure(name) is not None]
+        kept = set(whole[-self.settings.keep :])
+        if self.settings.best and (scored := [name for name in whole if not math.isnan(self._figures[name])]):
+            higher = higher_is_better(self.settings.best, self.settings.mode)
+            kept.add((max if higher else min)(scored, key=self._figures.__getitem__))
+        for name in names:
+            if name not in kept:
+                self._figures.pop(name, None)
+                format.remove(self.folder, name)
+
+    def _figure(self, name: str) -> float | None:
+        if name not in self._figures:
+            try:
+                run = format.read_manifest(self.folder, name)["run"]
+            except format.Damaged:
+                return None
+            at_epoch_end = run["history"] and not run["nbatch"]
+            self._figures[name] = run["history"][-1].get(self.settings.best, math.nan) if at_epoch_end else math.nan
+        return self._figures[name]
+
+    def close(self) -> None:
+        self._lock.release()

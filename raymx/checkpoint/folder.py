@@ -1,0 +1,117 @@
+"""A run's folder, on a disk or behind an fsspec URI. Every file operation on checkpoints is here."""
+
+import contextlib
+import hashlib
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import fsspec
+import numpy as np
+from fsspec.implementations.local import LocalFileSystem
+
+from raymx.errors import CheckpointError
+
+_NAME = re.compile(r"step-(\d{6,})(?:-(\d+))?")
+_CHUNK_BYTES = 4 << 20
+
+
+def order_of(name: str) -> tuple[int, int]:
+    """A checkpoint's step, and its place among those of that step."""
+    match = _NAME.fullmatch(name)
+    assert match
+    return int(match[1]), int(match[2] or 1)
+
+
+class Folder:
+    def __init__(self, path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> None:
+        self.shown = os.fspath(path).rstrip("/") or "/"
+        try:
+            if "://" in self.shown:
+                self._fs, self.root = fsspec.core.url_to_fs(
+                    self.shown, **{"skip_instance_cache": True, **(options or {})}
+                )
+            else:
+                self._fs, self.root = LocalFileSystem(), os.path.abspath(os.path.expanduser(self.shown))
+        except (ImportError, ValueError) as error:
+            hint = " It comes with raymx's 's3' extra: pip install '.[s3]'." * self.shown.startswith("s3")
+            raise CheckpointError(f"cannot open {self.shown}: {error}.{hint}") from error
+        self.is_local = isinstance(self._fs, LocalFileSystem)
+
+    def path(self, *names: str) -> str:
+        return posixpath.join(self.root, *names)
+
+    def show(self, *names: str) -> str:
+        return posixpath.join(self.shown, *names)
+
+    def names(self, *inside: str) -> list[str]:
+        self._fs.invalidate_cache()
+        try:
+            return [posixpath.basename(each.rstrip("/")) for each in self._fs.ls(self.path(*inside), detail=False)]
+        except FileNotFoundError:
+            return []
+
+    def checkpoints(self) -> list[str]:
+        """Oldest first, whole or not."""
+        return sorted(filter(_NAME.fullmatch, self.names()), key=order_of)
+
+    def unused_name(self, step: int) -> str:
+        """No checkpoint is ever written over, so a second one of a step gets a number."""
+        last = max((order_of(name)[1] for name in self.checkpoints() if order_of(name)[0] == step), default=0)
+        return f"step-{step:06d}" + f"-{last + 1}" * bool(last)
+
+    def read(self, *names: str) -> memoryview:
+        self._fs.invalidate_cache()
+        path = self.path(*names)
+        data, done = np.empty(self._fs.size(path), np.uint8).data, 0
+        with self._fs.open(path, "rb") as file:
+            while chunk := file.read(min(_CHUNK_BYTES, len(data) - done)):
+                data[done : done + len(chunk)] = chunk
+                done += len(chunk)
+        return data[:done]
+
+    def write(self, chunks: Iterable[bytes | memoryview], *names: str) -> dict[str, Any]:
+        """Write a file so that it appears whole or not at all, and survives a power cut. Gives its size and hash."""
+        path, digest, size = self.path(*names), hashlib.sha256(), 0
+        if self.is_local:
+            os.makedirs(posixpath.dirname(path), exist_ok=True)
+        with open(f"{path}.partial", "wb") if self.is_local else self._fs.open(path, "wb") as file:
+            for chunk in chunks:
+                for start in range(0, len(chunk), _CHUNK_BYTES):
+                    digest.update(piece := chunk[start : start + _CHUNK_BYTES])
+                    file.write(piece)
+                size += len(chunk)
+            if self.is_local:
+                file.flush()
+                os.fsync(file.fileno())
+        if self.is_local:
+            os.replace(f"{path}.partial", path)
+            for directory in {posixpath.dirname(path), self.root}:
+                _sync(directory)
+        return {"bytes": size, "sha256": digest.hexdigest()}
+
+    def remove(self, *names: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._fs.rm_file(self.path(*names))
+
+    def remove_if_empty(self, name: str) -> None:
+        if self.is_local and not self.names(name):
+            with contextlib.suppress(FileNotFoundError):
+                os.rmdir(self.path(name))
+
+    def move(self, name: str, into: str) -> None:
+        if self.is_local:
+            os.makedirs(self.path(into), exist_ok=True)
+            os.rename(self.path(name), self.path(into, name))
+        else:
+            self._fs.mv(self.path(name), self.path(into, name), recursive=True)
+
+
+def _sync(directory: str) -> None:
+    fd = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

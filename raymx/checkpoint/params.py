@@ -1,0 +1,50 @@
+"""MXNet's .params format, streamed from and viewed as NumPy arrays.
+
+MXNet's own writer would copy every array first, and may not be called from a background thread.
+"""
+
+import math
+import struct
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from raymx.snapshot import Stored
+
+_LIST_MAGIC, _ARRAY_MAGIC = 0x112, 0xF993FAC9
+_DTYPES = ["float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool"]
+
+
+def encode(arrays: Mapping[str, Stored]) -> Iterator[bytes | memoryview]:
+    """MXNet has no scalars and no empty arrays: the first become vectors of one, and the second are left out."""
+    arrays = {name: stored for name, stored in arrays.items() if math.prod(stored.shape)}
+    yield struct.pack("<QQQ", _LIST_MAGIC, 0, len(arrays))
+    for stored in arrays.values():
+        shape, runs = stored.shape or (1,), stored.in_order()
+        dtype = runs[0].dtype.name if runs[0].dtype.name in _DTYPES else "int64"
+        # Dense storage, the shape, the context cpu(0), and the dtype.
+        yield struct.pack(f"<Iii{len(shape)}qiii", _ARRAY_MAGIC, 0, len(shape), *shape, 1, 0, _DTYPES.index(dtype))
+        for run in runs:
+            yield run.astype(dtype, copy=False).view(np.uint8).data
+    yield struct.pack("<Q", len(arrays))
+    for name in arrays:
+        yield struct.pack("<Q", len(name.encode())) + name.encode()
+
+
+def decode(data: memoryview) -> dict[str, np.ndarray]:
+    """What `encode` wrote. The caller has verified the checksum."""
+    at = 0
+
+    def take(form: str) -> tuple:
+        nonlocal at
+        values = struct.unpack_from(form, data, at)
+        at += struct.calcsize(form)
+        return values
+
+    arrays = []
+    for _ in range(take("<QQQ")[2]):
+        shape = take(f"<{take('<Iii')[2]}q")
+        arrays.append(np.frombuffer(data, _DTYPES[take("<iii")[2]], math.prod(shape), at).reshape(shape))
+        at += arrays[-1].nbytes
+    names = [take(f"<{take('<Q')[0]}s")[0].decode() for _ in range(take("<Q")[0])]
+    return dict(zip(names, arrays))

@@ -1,0 +1,88 @@
+"""Writes checkpoints on a thread of its own, and tries again when storage fails."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from raymx import events
+from raymx.checkpoint.archive import Archive
+from raymx.checkpoint.format import Contents
+from raymx.errors import CheckpointError
+from raymx.snapshot import Snapshot
+
+LONGEST_RETRY_S = 30.0
+_LAST_TRIES = 3
+
+
+class Writer:
+    """One checkpoint waits at most; while storage fails, a newer one takes its place."""
+
+    def __init__(self, archive: Archive, contents: Contents, after_each: Callable[[], None]) -> None:
+        self.events: queue.SimpleQueue[events.Event] = queue.SimpleQueue()
+        self._archive, self._contents, self._after_each = archive, contents, after_each
+        self._changed = threading.Condition()
+        self._waiting: tuple[Snapshot, Mapping[str, Any]] | None = None
+        self._failures, self._error = 0, ""
+        self._is_urgent = self._is_closed = False
+        threading.Thread(target=self._run, name="raymx-checkpoints", daemon=True).start()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._waiting is not None
+
+    def submit(self, snapshot: Snapshot, run: Mapping[str, Any]) -> None:
+        with self._changed:
+            self._waiting = (snapshot, run)
+            self._changed.notify_all()
+
+    def wait(self, timeout_s: float) -> bool:
+        """Whether, within this time, the last checkpoint is written or has failed."""
+        with self._changed:
+            return bool(self._changed.wait_for(lambda: not self.is_busy or self._failures, timeout_s))
+
+    def flush(self, timeout_s: float) -> bool:
+        """Whether, within this time, the last checkpoint is written. Raises after a few more failures."""
+        with self._changed:
+            if not self._is_urgent:
+                self._is_urgent, self._failures = True, 0
+                self._changed.notify_all()
+            self._changed.wait_for(lambda: not self.is_busy or self._failures >= _LAST_TRIES, timeout_s)
+            if self.is_busy and self._failures >= _LAST_TRIES:
+                raise CheckpointError(
+                    f"the last checkpoint is not written: {self._error}. The earlier ones are intact, and "
+                    "trainer.model holds the final weights: save it elsewhere."
+                )
+            return not self.is_busy
+
+    def _run(self) -> None:
+        while self._write_next():
+            pass
+
+    def _write_next(self) -> bool:
+        with self._changed:
+            if self._failures:  # Any news cuts the pause short.
+                self._changed.wait(1.0 if self._is_urgent else min(LONGEST_RETRY_S, 2.0 ** min(self._failures - 1, 10)))
+            self._changed.wait_for(lambda: self._waiting or self._is_closed)
+            if self._is_closed or not (item := self._waiting):
+                return False
+        began, error = time.monotonic(), ""
+        try:
+            path = self._archive.add(self._contents, *item)
+            self.events.put(events.CheckpointSaved(step=item[0].step, path=path, seconds=time.monotonic() - began))
+            self._after_each()
+        except CheckpointError as failure:
+            error = str(failure)
+            self.events.put(events.CheckpointFailed(step=item[0].step, reason=error))
+        with self._changed:
+            self._failures, self._error = self._failures + 1 if error else 0, error
+            if self._waiting is item and not error:
+                self._waiting = None
+            self._changed.notify_all()
+        return True
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()

@@ -1,0 +1,1 @@
+"""Where members run: on Ray, or in this process."""

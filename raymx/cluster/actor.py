@@ -1,0 +1,123 @@
+"""The Ray actor that hosts a member. It imports MXNet only after it has set MXNet's environment."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import ray
+
+from raymx.engine.chatter import hushed
+from raymx.messages import COORDINATOR, Beat, Closed, Hello, Peer
+from raymx.roles.job import Gone
+from raymx.wire.packet import Packet
+from raymx.wire.sockets import SocketNetwork, WireSettings
+
+_BUSY_S = 0.25  # From when a heartbeat says where the member is.
+
+
+@dataclass(frozen=True)
+class Posting:
+    """All that a member must know to report for duty."""
+
+    name: str
+    role: str  # "module:Class".
+    coordinator: Peer
+    wire: WireSettings
+    environment: dict[str, str]
+    listens: bool
+
+
+def here(name: str) -> Peer:
+    return Peer(name, ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
+
+
+def report_for_duty(posting: Posting, beat: Callable[[], Beat]) -> SocketNetwork:
+    os.environ.update(posting.environment)
+    net = SocketNetwork(here(posting.name), posting.wire, listen=posting.listens)
+    net.join(posting.coordinator, beat)
+    net.send(COORDINATOR, Hello(net.peer, os.getpid()))
+    return net
+
+
+class _Shelf:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._refs: dict[int, Any] = {}
+        self._opened: dict[int, Any] = {}
+        self._gone: set[int] = set()
+
+    def put(self, key: int, ref: Any) -> None:
+        with self._changed:
+            if ref is None:
+                self._gone.add(key)
+                self._refs.pop(key, None)
+                self._opened.pop(key, None)
+            elif key not in self._gone:
+                self._refs[key] = ref
+            self._changed.notify_all()
+
+    def get(self, key: int) -> Any:
+        with self._changed:
+            if key in self._opened:
+                return self._opened[key]
+            self._changed.wait_for(lambda: key in self._refs or key in self._gone)
+            if key in self._gone:
+                raise Gone
+            ref = self._refs[key]
+        value = ray.get(ref).open()
+        with self._changed:
+            if key not in self._gone:
+                self._opened[key] = value
+        return value
+
+
+class Host:
+    """`run` never returns, so that its result tells the driver how the process ended."""
+
+    def __init__(self) -> None:
+        self._shelf = _Shelf()
+        self._busy_since: float | None = None
+        self._thread = 0
+
+    def shelve(self, refs: dict[int, Any]) -> None:
+        """A reference of None takes that key off the shelf."""
+        for key, ref in refs.items():
+            self._shelf.put(key, ref)
+
+    def run(self, posting: Posting) -> None:
+        self._thread = threading.get_ident()
+        net = report_for_duty(posting, self._beat)
+        module, _, name = posting.role.partition(":")
+        with hushed():
+            handle = getattr(import_module(module), name)(net, self._shelf).handle
+        while True:
+            for packet in net.poll(60):
+                self._handle(handle, packet)
+            packet = None  # type: ignore[assignment]  # It may hold a whole shard.
+
+    def _handle(self, handle: Callable[[Packet], None], packet: Packet) -> None:
+        if packet.sender == COORDINATOR and isinstance(packet.message, Closed):
+            os._exit(0)  # We count as dead, even if Ray cannot reach us to make it so.
+        self._busy_since = time.monotonic()
+        handle(packet)
+        self._busy_since = None
+
+    def _beat(self) -> Beat:
+        since = self._busy_since
+        if since is None or (busy_s := time.monotonic() - since) < _BUSY_S:
+            return Beat()
+        # A CustomOp runs on a thread that Python did not start.
+        frames = sys._current_frames()
+        foreign = [frame for frame in frames.values() if _is_custom_op(frame)]
+        stack = traceback.extract_stack(foreign[0] if foreign else frames[self._thread], 3)
+        return Beat(busy_s, " < ".join(f"{each.name} ({each.filename}:{each.lineno})" for each in reversed(stack)))
+
+
+def _is_custom_op(frame: Any) -> bool:
+    return any(each.f_code.co_filename.endswith("mxnet/operator.py") for each, _ in traceback.walk_stack(frame))

@@ -1,0 +1,144 @@
+"""Which Ray a run uses: the script's own, else a running cluster, else a private one."""
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import signal
+import tempfile
+import threading
+import time
+import warnings
+
+import psutil
+import ray
+
+from raymx.cluster import internals
+from raymx.errors import ClusterError, gist
+
+_PRIVATE_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Every listener on 127.0.0.1.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_DEDUP_LOGS": "0",
+}
+
+
+class Connection:
+    """A hold on Ray. What raymx started or connected ends with the last hold."""
+
+    _holds = 0
+    _is_ours = False
+    _folder: str | None = None  # A private Ray's.
+    _environment: "_Environment | None" = None
+
+    def __init__(self, *, verbose: bool) -> None:
+        if not ray.is_initialized():
+            Connection._clean_up()
+            Connection._holds = 0
+            Connection._start(verbose)
+        elif ray.util.client.ray.is_connected():
+            raise ClusterError(
+                "members connect to the driver, so it must run on a node of the cluster, not behind a ray:// address. "
+                "Start the script with `ray submit` or `ray job submit`."
+            )
+        Connection._holds += 1
+        self._is_held = True
+        self.is_private = Connection._folder is not None
+        self._node = internals.own_node()
+
+    @property
+    def is_up(self) -> bool:
+        """Whether the script has left this Ray running."""
+        return ray.is_initialized() and internals.own_node() is self._node
+
+    @classmethod
+    def _start(cls, verbose: bool) -> None:
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        common = {"logging_level": logging.ERROR, "log_to_driver": verbose}
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                if address := internals.running_cluster():
+                    ray.init(**common)
+                else:
+                    cls._start_private(common)
+        except BaseException as error:
+            ray.shutdown()
+            cls._clean_up()
+            if isinstance(error, ConnectionError):
+                raise ClusterError(
+                    f"cannot connect to the Ray cluster at {address}: {gist(error)}. Start it again, or set "
+                    "RAY_ADDRESS=local for a private one."
+                ) from error
+            raise
+        cls._is_ours = True
+        if on_sigterm not in (signal.SIG_DFL, None) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # ray.init has put in its own.
+
+    @classmethod
+    def _start_private(cls, common: dict[str, object]) -> None:
+        # The folder holds Unix sockets, whose paths may have 107 bytes at most.
+        cls._folder = tempfile.mkdtemp(prefix="raymx-", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
+        # With a token of its own, Ray writes none into HOME.
+        cls._environment = _Environment(_PRIVATE_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
+        internals.forget_token()
+        with internals.starting_in_private():
+            ray.init("local", include_dashboard=False, _temp_dir=cls._folder, **common)  # type: ignore[arg-type]
+
+    def close(self) -> None:
+        if self._is_held and (self.is_up or not ray.is_initialized()):
+            self._is_held = False
+            Connection._holds -= 1
+            if Connection._holds <= 0 and Connection._is_ours:
+                family = _descendants() if Connection._folder else []
+                ray.shutdown()
+                _outlast(family)
+                Connection._clean_up()
+
+    @classmethod
+    def _clean_up(cls) -> None:
+        if cls._environment:
+            cls._environment.undo()
+            internals.forget_token()
+        if cls._folder:
+            shutil.rmtree(cls._folder, ignore_errors=True)
+        cls._folder, cls._environment, cls._is_ours = None, None, False
+
+
+class _Environment:
+    def __init__(self, settings: dict[str, str]) -> None:
+        self._before = {name: os.environ.get(name) for name in settings}
+        os.environ.update(settings)
+
+    def undo(self) -> None:
+        for name, value in self._before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+def _descendants() -> list[psutil.Process]:
+    family = []
+    for pid in internals.node_pids():
+        with contextlib.suppress(psutil.Error):
+            family += psutil.Process(pid).children(recursive=True)
+    return family
+
+
+def _outlast(family: list[psutil.Process]) -> None:
+    """Ray's agents and idle workers would notice that their node is gone, but only after a while."""
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + 5
+    while time.monotonic() < deadline and any(map(_runs, family)):
+        time.sleep(0.01)
+
+
+def _runs(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -1,0 +1,80 @@
+"""Every use of a private Ray name. tests/test_private_ray.py fails when one moves."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import node, parameter, ray_constants, services, state
+from ray.experimental import internal_kv
+
+
+def running_cluster() -> str | None:
+    """The address that `ray.init()` would connect to."""
+    return services.get_ray_address_from_environment(None, None)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def starting_in_private() -> Iterator[None]:
+    """While this lasts, `ray.init` starts a Ray that listens on loopback and lacks the processes that call out.
+
+    The dashboard's process asks cloud metadata addresses where it is, and no setting stops that.
+    """
+    real = parameter.RayParams
+
+    def without_monitor(**options: Any) -> Any:
+        return real(**(options | {"no_monitor": True}))
+
+    with (
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
+        mock.patch.object(parameter, "RayParams", without_monitor),
+    ):
+        yield
+
+
+def forget_token() -> None:
+    """Ray reads its token once for each process, and the next cluster may have another."""
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+def own_node() -> Any:
+    """Another object after each `ray.init`."""
+    return ray._private.worker._global_node
+
+
+def node_pids() -> list[int]:
+    """The processes that `ray.init` has started here."""
+    started = own_node()
+    return [info.process.pid for infos in started.all_processes.values() for info in infos] if started else []
+
+
+def draining_nodes() -> set[str]:
+    return set(state.state.get_draining_nodes())
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    return state.available_resources_per_node()
+
+
+def growth() -> list[tuple[dict[str, float], int]] | None:
+    """The kinds of node that the autoscaler may run, and how many of each (-1: any). None if it does not say."""
+    config = state.state.get_cluster_config()
+    return config and [(dict(group.resources), group.max_count) for group in config.node_group_configs]
+
+
+def autoscaler_status() -> str:
+    """What the older autoscaler last reported, as JSON; empty if none runs."""
+    return (internal_kv._internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or b"").decode()
+
+
+def was_launched() -> bool:
+    """Whether the head on this machine runs an autoscaler with a cluster file, as after `ray up`."""
+    commands = (process.info["cmdline"] or () for process in psutil.process_iter(["cmdline"]))
+    session = own_node().get_session_dir_path()
+    return any(
+        any(word.startswith("--autoscaling-config") for word in words) and any(session in word for word in words)
+        for words in commands
+    )

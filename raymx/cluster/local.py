@@ -1,0 +1,81 @@
+"""Local mode: the same roles, taking turns in the calling process."""
+
+import os
+import time
+from typing import Any
+
+from raymx import shipping
+from raymx.messages import COORDINATOR, Hello, Peer
+from raymx.plan.membership import Node, Role
+from raymx.roles.job import Gone
+from raymx.roles.server import Server
+from raymx.roles.worker import Worker
+from raymx.wire.memory import Switchboard
+from raymx.wire.packet import Network
+
+NODE = "local"
+
+
+class _Shelf:
+    """Each member gets a copy of its own, as it would in a process of its own."""
+
+    def __init__(self, shared: dict[int, Any]) -> None:
+        self._shared = shared
+        self._copies: dict[int, Any] = {}
+
+    def get(self, key: int) -> Any:
+        if key not in self._shared:
+            raise Gone
+        if key not in self._copies:
+            self._copies = {known: copy for known, copy in self._copies.items() if known in self._shared}
+            self._copies[key] = shipping.clone(self._shared[key])
+        return self._copies[key]
+
+
+class LocalFleet:
+    def __init__(self, board: Switchboard | None = None) -> None:
+        self.board = board or Switchboard()
+        self.net: Network = self.board.connect(Peer(COORDINATOR, NODE))
+        self._shared: dict[int, Any] = {}
+        self._slots = 1
+
+    def now(self) -> float:
+        return time.monotonic() + self.net.listened_s
+
+    def nodes(self) -> list[Node]:
+        return [Node(NODE, self._slots, self._slots)]
+
+    def check_room(self, workers: int) -> None:
+        pass
+
+    def request(self, workers: int | None) -> None:
+        self._slots = workers or 1
+
+    def withdraw(self) -> None:
+        pass
+
+    def spawn(self, name: str, role: Role, node_id: str) -> None:
+        net = self.board.connect(Peer(name, node_id))
+        self.board.handlers[name] = (Worker if role == "worker" else Server)(net, _Shelf(self._shared)).handle
+        net.send(COORDINATOR, Hello(net.peer, os.getpid()))
+
+    def kill(self, name: str) -> None:
+        self.board.disconnect(name)
+
+    def failures(self) -> dict[str, str]:
+        return {}
+
+    def last_words(self, name: str) -> str:
+        return ""
+
+    def share(self, key: int, value: Any, role: Role) -> None:
+        self._shared[key] = value
+
+    def unshare(self, key: int) -> None:
+        self._shared.pop(key, None)
+
+    def close(self) -> None:
+        for name in list(self.board.networks):
+            self.board.disconnect(name)
+        self.board.queue.clear()
+        self._shared.clear()

@@ -1,0 +1,192 @@
+"""Members as Ray actors. Ray places them, ships code and data, and asks for nodes; the steps bypass it."""
+
+import contextlib
+import dataclasses
+import os
+import secrets
+import threading
+import time
+from collections import Counter
+from concurrent import futures
+from typing import Any
+
+import ray
+from ray.autoscaler.sdk import request_resources
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from raymx import shipping
+from raymx.cluster import capacity
+from raymx.cluster.actor import Host, Posting, here
+from raymx.cluster.connection import Connection
+from raymx.errors import ClusterError, gist
+from raymx.messages import COORDINATOR
+from raymx.plan.membership import Node, Role
+from raymx.settings import Workers
+from raymx.wire.sockets import SocketNetwork, WireSettings
+
+_SURVEY_S = 0.5
+_ROLES = {"worker": "raymx.roles.worker:Worker", "server": "raymx.roles.server:Server"}
+
+
+class RayFleet:
+    def __init__(
+        self, workers: Workers, ports: tuple[int, int] | None, *, verbose: bool, leave_cpus: bool = False
+    ) -> None:
+        """With `leave_cpus`, workers are placed by their CPUs but reserve none, so that Ray Data's tasks can run."""
+        self._workers = workers
+        self._actors: dict[str, Any] = {}
+        self._endings: dict[str, futures.Future[Any]] = {}  # By name, the result of its `run`.
+        self._shared: dict[int, tuple[Role, Any]] = {}
+        self._roles: dict[str, Role] = {}
+        self._bundles: dict[str, tuple[str, int]] = {}
+        self._most, self._has_asked = workers.most, False
+        self._closing = threading.Event()
+        with contextlib.ExitStack() as stack:
+            self._connection = Connection(verbose=verbose)
+            stack.callback(self._connection.close)
+            self._group = ray.util.get_current_placement_group()
+            self._group = self._group if self._group and self._group.bundle_count > 1 else None
+            self.leaves_cpus = leave_cpus or self._connection.is_private
+            self._wire = WireSettings(secrets.token_bytes(32), workers.timeout_s, ports)
+            self.net = SocketNetwork(here(COORDINATOR), self._wire, listen=True)
+            stack.callback(self.net.close)
+            self._nodes = self._survey()
+            self._undo = stack.pop_all()
+        self._watcher = threading.Thread(target=self._watch, name="raymx-watcher", daemon=True)
+        self._watcher.start()
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def nodes(self) -> list[Node]:
+        self._check_connected()
+        return self._nodes
+
+    def _check_connected(self) -> None:
+        """Many of Ray's calls would quietly start a new Ray if this one were gone."""
+        if not self._watcher.is_alive() or not self._connection.is_up:
+            raise ClusterError("the connection to Ray is gone. Start the cluster again, and resume from a checkpoint.")
+
+    def _survey(self) -> list[Node]:
+        demand = self._workers.demand
+        if self._connection.is_private and self._most:  # A private Ray makes room for any count.
+            demand.pop("CPU", None)
+        nodes = capacity.survey(demand or ({} if self._most else {"CPU": 1}), self.net.peer.node_id)
+        if self._group:
+            room = Counter(node_id for node_id, _ in capacity.spare_bundles(self._group, demand))
+            return [dataclasses.replace(node, slots=room[node.id], free=room[node.id]) for node in nodes]
+        return nodes
+
+    def _watch(self) -> None:
+        with contextlib.suppress(Exception):  # `nodes` tells of it.
+            while not self._closing.wait(_SURVEY_S) and self._connection.is_up:
+                self._nodes = self._survey()
+
+    def check_room(self, workers: int) -> None:
+        most, self._most = self._most, self._most and max(self._most, workers)
+        room, self._most = sum(node.slots for node in self._survey()), most
+        fixed = self._connection.is_private or self._group
+        if room < workers and (fixed or capacity.most_ever(self._workers.demand) < workers):
+            where = "its placement group" if self._group else "this machine" if fixed else "the cluster"
+            raise capacity.no_room(workers, self._workers.demand, room, where)
+
+    def request(self, workers: int | None) -> None:
+        self._check_connected()
+        self._most = workers
+        self._nodes = self._survey()
+        if not self._connection.is_private and not self._group and (workers or self._has_asked):
+            self._has_asked = True
+            bundles = [self._workers.demand] * (workers or 0) if self._workers.demand else []
+            with contextlib.suppress(ValueError, TypeError):  # The older autoscaler takes whole amounts only.
+                request_resources(bundles=[{name: _whole(amount) for name, amount in each.items()} for each in bundles])
+
+    def withdraw(self) -> None:
+        if self._has_asked and self._connection.is_up:
+            self._has_asked = False
+            request_resources(bundles=[])
+
+    def posting(self, name: str, role: str, *, listens: bool) -> Posting:
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, int(self._workers.cpus)))
+        environment = {name: value for name, value in os.environ.items() if name.startswith("MXNET_")}
+        environment |= {"OMP_NUM_THREADS": threads, "MXNET_SUBGRAPH_VERBOSE": "0"}
+        if self._workers.device == "cpu" and not self._workers.group2ctx:
+            environment.setdefault("MXNET_ENGINE_TYPE", "NaiveEngine")  # A quarter faster on small networks.
+        return Posting(name, role, self.net.peer, self._wire, environment, listens)
+
+    def start(self, name: str, role: Role, node_id: str, kind: type, *arguments: Any, threads: int = 1) -> Any:
+        """An actor of `kind` on this node, with `run(*arguments)` under way."""
+        demand = self._workers.demand if role == "worker" else {}
+        strategy: Any = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        if self._group and role == "worker":
+            spare = Counter(capacity.spare_bundles(self._group, demand)) - Counter(self._bundles.values())
+            self._bundles[name] = next(place for place in spare if place[0] == node_id)
+            strategy = PlacementGroupSchedulingStrategy(self._group, self._bundles[name][1])
+        cpus, gpus = demand.pop("CPU", 0), demand.pop("GPU", 0)
+        options = {"num_cpus": 0 if self.leaves_cpus else cpus, "num_gpus": gpus, "resources": demand}
+        actor = ray.remote(kind).options(**options, scheduling_strategy=strategy, max_concurrency=threads).remote()
+        self._actors[name], self._roles[name] = actor, role
+        self._endings[name] = actor.run.remote(*arguments).future()
+        for old in [each for each in self._endings if each not in self._actors][:-64]:
+            del self._endings[old]
+        return actor
+
+    def spawn(self, name: str, role: Role, node_id: str, code: str | None = None) -> None:
+        posting = self.posting(name, code or _ROLES[role], listens=role == "server")
+        actor = self.start(name, role, node_id, Host, posting, threads=2)
+        actor.shelve.remote({key: ref for key, (reader, ref) in self._shared.items() if reader == role})
+
+    def kill(self, name: str) -> None:
+        self._bundles.pop(name, None)
+        self._roles.pop(name, None)
+        if (actor := self._actors.pop(name, None)) is not None and self._connection.is_up:
+            ray.kill(actor)
+
+    def failures(self) -> dict[str, str]:
+        return {name: _ending(self._endings[name]) for name in self._actors if self._endings[name].done()}
+
+    def last_words(self, name: str) -> str:
+        ending = self._endings.get(name)
+        return _ending(ending) if ending and futures.wait([ending], timeout=3).done else ""
+
+    def share(self, key: int, value: Any, role: Role) -> None:
+        self._check_connected()
+        self._shared[key] = (role, ref := ray.put(shipping.pack(value, "the model, the optimizer or the data")))
+        self._shelve(role, key, ref)
+
+    def unshare(self, key: int) -> None:
+        if key in self._shared and self._connection.is_up:
+            self._shelve(self._shared.pop(key)[0], key, None)
+
+    def _shelve(self, role: Role, key: int, ref: Any) -> None:
+        for name, actor in self._actors.items():
+            if self._roles[name] == role:
+                actor.shelve.remote({key: ref})
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._watcher is not threading.current_thread():  # The garbage collector may call this on any.
+            self._watcher.join(10)
+        with self._undo:
+            if self._connection.is_up:
+                endings = [self._endings[name] for name in self._actors]
+                for name in list(self._actors):
+                    self.kill(name)
+                self.withdraw()
+                futures.wait(endings, timeout=3)
+            self._shared.clear()
+            self._endings.clear()
+
+
+def _whole(amount: float) -> float:
+    return int(amount) if amount == int(amount) else amount
+
+
+def _ending(ending: "futures.Future[Any]") -> str:
+    try:
+        ending.result()
+    except ray.exceptions.RayTaskError as error:
+        return f"it raised {type(error.cause).__name__}: {gist(error.cause)}"
+    except ray.exceptions.RayError as error:
+        text = gist(error)
+        return "Ray says: " + text[max(text.find("The actor is dead because"), 0) :][:600]
+    return "it has exited"

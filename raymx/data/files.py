@@ -1,0 +1,61 @@
+"""Opening the files that readers read."""
+
+import contextlib
+import gzip
+import os
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+from raymx.errors import InputError
+
+PathLike = str | os.PathLike[str]
+MOST_LINE_BYTES = 16 << 20
+_CHUNK_BYTES = 1 << 20
+
+
+@contextlib.contextmanager
+def opened(path: PathLike) -> Iterator[IO[bytes]]:
+    """The file's bytes, unzipped if they are gzip's, whatever its name."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            zipped: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else None
+            yield zipped or file
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is a damaged or truncated gzip file ({error}). Fetch it again.") from error
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_text(path: PathLike) -> str:
+    """The text, in whichever usual encoding, with "\\n" for every line end. A line past the limit is refused unread."""
+    chunks, unbroken = [], 0
+    with opened(path) as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            ends = [at for at in (chunk.find(b"\n"), chunk.find(b"\r")) if at >= 0]
+            if unbroken + min(ends, default=len(chunk)) > MOST_LINE_BYTES:
+                line = 1 + sum(each.count(b"\n") for each in chunks)
+                raise InputError(
+                    f"{path}, line {line}: a line may have {MOST_LINE_BYTES >> 20} MiB at most. Is this text?"
+                )
+            unbroken = len(chunk) - 1 - max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) if ends else unbroken + len(chunk)
+            chunks.append(chunk)
+    text = _decode(b"".join(chunks), path)
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def _decode(data: bytes, path: PathLike) -> str:
+    head = data[:2000]
+    if head.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff")):
+        encodings = ["utf-32"]
+    elif head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        encodings = ["utf-16"]
+    elif head.count(0) > len(head) // 3:
+        encodings = ["utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        with contextlib.suppress(UnicodeError):
+            if "\0" not in (text := data.decode(encoding)):
+                return text
+    raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. If it is a workbook, save it as CSV.")

@@ -1,0 +1,124 @@
+"""MXNet's RecordIO files of images, as `im2rec` writes them.
+
+A record is one or more parts, each a magic number, 3 bits of flag, 29 of length, and data padded to 4 bytes. Its
+data are a 24-byte header, any labels beyond the first, and an encoded image.
+"""
+
+import inspect
+import os
+import socket
+import struct
+import weakref
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from raymx.data.dataset import DatasetSource
+from raymx.data.files import PathLike
+from raymx.data.source import Source
+from raymx.errors import InputError, gist
+
+_MAGIC = 0xCED7230A
+_PART = struct.Struct("<II")
+_HEADER = struct.Struct("<IfQQ")
+_WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
+
+
+def read_recordio(path: PathLike, transform: Callable[..., Any] | None = None) -> Source:
+    """Images that each worker reads and decodes for itself, so every node needs the file at this path.
+
+    `transform(image)` or `transform(image, label)` gets an RGB NDArray of bytes, (H, W, 3), as in Gluon. Without
+    one, images are (3, H, W) in 0 to 255, as ImageRecordIter gives them.
+    """
+    return DatasetSource(_Images(RecordFile(path), transform), labels=1)
+
+
+class RecordFile:
+    """The records are found by walking the file, which also proves it whole; an .idx beside it is not needed."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = os.path.abspath(os.path.expanduser(path))
+        self._fd: int | None = None
+        try:
+            self._size = os.path.getsize(self.path)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from error
+        offsets, offset = array("q"), 0
+        while offset < self._size:
+            offsets.append(offset)
+            offset = self._parts(offset, len(offsets) - 1)[1]
+        if not offsets:
+            raise InputError(f"{path} has no records")
+        self._offsets = np.array(offsets)
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_fd": None}
+
+    def __getitem__(self, record: int) -> bytes:
+        spans = self._parts(int(self._offsets[record]), record)[0]
+        return struct.pack("<I", _MAGIC).join(os.pread(self._open(), length, start) for start, length in spans)
+
+    def _open(self) -> int:
+        if self._fd is None:
+            try:
+                if (size := os.path.getsize(self.path)) != self._size:
+                    raise OSError(0, f"it has {size} bytes there, and {self._size} on the driver")
+                self._fd = os.open(self.path, os.O_RDONLY)
+            except OSError as error:
+                raise InputError(
+                    f"cannot read {self.path} on {socket.gethostname()}: {error.strerror}. Copy it to that path on "
+                    "every node (file_mounts in cluster.yaml does), or put it on a shared disk."
+                ) from error
+            weakref.finalize(self, os.close, self._fd)
+        return self._fd
+
+    def _parts(self, offset: int, record: int) -> tuple[list[tuple[int, int]], int]:
+        """The start and length of each part of the record at `offset`, and where the next record starts."""
+        spans: list[tuple[int, int]] = []
+        while True:
+            head = os.pread(self._open(), _PART.size, offset)
+            magic, word = _PART.unpack(head) if len(head) == _PART.size else (_MAGIC, (1 << 29) - 1)
+            flag, length = word >> 29, word & ((1 << 29) - 1)
+            if magic == _MAGIC and offset + _PART.size + length > self._size:
+                raise InputError(f"{self.path} is truncated in record {record}. Copy or pack it again.")
+            if magic != _MAGIC or flag not in ((_MIDDLE, _LAST) if spans else (_WHOLE, _FIRST)):
+                raise InputError(f"{self.path} is damaged at record {record}, byte {offset}, or is no RecordIO file")
+            spans.append((offset + _PART.size, length))
+            offset += _PART.size + length + -length % 4
+            if flag in (_WHOLE, _LAST):
+                return spans, offset
+
+
+class _Images:
+    def __init__(self, records: RecordFile, transform: Callable[..., Any] | None) -> None:
+        self._records, self._transform = records, transform
+        self._takes_label = transform is not None and _required_arguments(transform) >= 2
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, record: int) -> tuple[Any, Any]:
+        data = self._records[record]
+        try:
+            count, label, _, _ = _HEADER.unpack_from(data)
+            label = np.frombuffer(data, np.float32, count, _HEADER.size) if count else np.float32(label)
+            image = mx.image.imdecode(data[_HEADER.size + 4 * count :])
+            pixels = image.asnumpy()  # MXNet raises only when someone looks.
+        except (struct.error, ValueError, mx.MXNetError) as error:
+            raise InputError(
+                f"record {record} of {self._records.path} is no image that decodes: {gist(error)}"
+            ) from error
+        if self._transform is None:
+            return pixels.transpose(2, 0, 1), label
+        return self._transform(image, label) if self._takes_label else (self._transform(image), label)
+
+
+def _required_arguments(function: Callable[..., Any]) -> int:
+    parameters = inspect.signature(function).parameters.values()
+    return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)

@@ -1,0 +1,154 @@
+"""Iterables of batches, which the driver reads."""
+
+import itertools
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from raymx.batch import Batch, Sample, Signature, is_sparse
+from raymx.data.arrays import common_rows, is_array, name_inputs, numeric
+from raymx.data.dataset import split_fields
+from raymx.data.source import Schema
+from raymx.errors import InputError, listing
+from raymx.plan.rows import derive_seed
+
+_SHUFFLED_BATCHES = 16
+# With round_batch, a C++ iterator pads its last batch with the first rows, and starts the next pass after them.
+_wrapped_rows: "weakref.WeakKeyDictionary[Any, Batch]" = weakref.WeakKeyDictionary()
+
+
+def is_ray_dataset(value: Any) -> bool:
+    return type(value).__module__.startswith("ray.data") and hasattr(value, "iter_batches")
+
+
+class Stream:
+    """Batches in the order that their iterable gives them, less any padding."""
+
+    def __init__(self, iterable: Any, signature: Signature, schema: Schema) -> None:
+        self.iterable, self.schema, self._signature = iterable, schema, signature
+        self.default_bucket = getattr(iterable, "default_bucket_key", None)
+        self.once_only = isinstance(iterable, Iterator) and not hasattr(iterable, "reset")
+        self.data_names: tuple[str, ...] = ()
+        self.label_names: tuple[str, ...] = ()
+        self._begun: Iterator[Batch] | None = None
+        self._first: Batch | None = None
+
+    def sample(self) -> Sample:
+        if self._first is None:
+            batches = self._read(0)
+            if (first := next(batches, None)) is None:
+                raise InputError("the data are empty: the iterator yields no batch")
+            self._first, self._begun = first, itertools.chain([first], batches)
+        shapes = None
+        if self.default_bucket is not None:
+            descs = [*self.iterable.provide_data, *(self.iterable.provide_label or ())]
+            shapes = tuple(tuple(desc[1]) for desc in descs)
+        return Sample(self.data_names, self.label_names, self._first, self._first.rows, shapes)
+
+    def batches(self, lap: int = 0) -> Iterator[Batch]:
+        """One pass. The first goes on from the sample, so that not even a generator loses a batch."""
+        begun, self._begun = self._begun, None
+        return begun or self._read(lap)
+
+    def _items(self, lap: int) -> Iterator[Any]:
+        if hasattr(self.iterable, "reset"):
+            self.iterable.reset()
+        return iter(self.iterable)
+
+    def _read(self, lap: int) -> Iterator[Batch]:
+        is_native = isinstance(self.iterable, mx.io.MXDataIter)
+        held = _wrapped_rows.pop(self.iterable, None) if is_native else None
+        for number, item in enumerate(self._items(lap)):
+            batch = self._convert(item)
+            pad = 0 if getattr(self.iterable, "last_batch_handle", "") == "roll_over" else getattr(item, "pad", 0) or 0
+            if held and number == 0 and (item.index is None or item.index[0] != held.rows):
+                held = None  # Someone else has read the iterator since.
+            if is_native and pad and item.index is not None and np.array_equal(item.index[-pad:], np.arange(pad)):
+                _wrapped_rows[self.iterable] = batch.pick(slice(batch.rows - pad, None))
+            size, batch = batch.rows, batch.pick(slice(0, batch.rows - pad)) if pad else batch
+            if held:
+                batch = _joined(held, batch)
+                batch, held = batch.pick(slice(0, size)), batch.pick(slice(size, None)) if batch.rows > size else None
+            if batch.rows:
+                yield batch
+        if held:
+            yield held
+
+    def _convert(self, item: Any) -> Batch:
+        signature, layouts, bucket = self._signature, {}, None
+        if isinstance(item, mx.io.DataBatch):
+            data, data_axes = self._by_description(item, "data", signature.data)
+            labels, label_axes = self._by_description(item, "label", signature.labels)
+            layouts, bucket = {"data": data_axes, "label": label_axes}, item.bucket_key
+        elif isinstance(item, tuple | list):
+            if len(item) == 2 and not all(map(is_array, item)):
+                data, labels = item
+            else:
+                count = len(signature.labels) if signature.labels is not None else None if signature.has_loss else 0
+                data, labels = split_fields(item, len(signature.data or ()) or None, count)
+        elif isinstance(item, Mapping) or is_array(item):
+            data, labels = item, None
+        else:
+            raise InputError(f"a batch must be a DataBatch, a tuple, a dict or an array, not a {type(item).__name__}")
+        data, labels = name_inputs(data, labels, signature)
+        if self.data_names and (tuple(data), tuple(labels)) != (self.data_names, self.label_names):
+            raise InputError(f"a batch has the inputs {listing(data | labels)}, unlike the first batch")
+        self.data_names, self.label_names = tuple(data), tuple(labels)
+        arrays = {name: numeric(name, array) for name, array in (data | labels).items()}
+        axes = [*(layouts.get("data") or [0] * len(data)), *(layouts.get("label") or [0] * len(labels))][: len(arrays)]
+        common_rows(arrays, axes)
+        return Batch(list(arrays.values()), axes, bucket)
+
+    def _by_description(self, item: Any, kind: str, wanted: tuple[str, ...] | None) -> tuple[list[Any], list[int]]:
+        """The arrays of a DataBatch and their batch axes: by name where the names are the network's, else in order."""
+        arrays = list(getattr(item, kind) or ())
+        descs = getattr(item, f"provide_{kind}", None) or getattr(self.iterable, f"provide_{kind}", None) or []
+        if len(descs) != len(arrays):
+            return arrays, []
+        names = [desc[0] for desc in descs]
+        order = [names.index(name) for name in wanted] if wanted and set(wanted) <= set(names) else range(len(arrays))
+        axes = [max(0, mx.io.DataDesc.get_batch_axis(getattr(desc, "layout", None))) for desc in descs]
+        return [arrays[at] for at in order], [axes[at] for at in order]
+
+
+def _joined(first: Batch, second: Batch) -> Batch:
+    from scipy.sparse import vstack
+
+    pairs = zip(first.arrays, second.arrays)
+    return Batch([vstack(pair, "csr") if is_sparse(pair[0]) else np.concatenate(pair) for pair in pairs], first.axes)
+
+
+class RayDataStream(Stream):
+    """A `ray.data.Dataset`, whose blocks pass through the driver a few at a time, in their order."""
+
+    def __init__(self, dataset: Any, signature: Signature, schema: Schema, batch_size: int, seed: int | None) -> None:
+        super().__init__(dataset, signature, schema)
+        self._batch_size, self._seed = batch_size, seed
+
+    def batches(self, lap: int = 0) -> Iterator[Batch]:
+        self._begun = self._begun if lap == 0 else None  # The sample was shuffled for pass 0.
+        return super().batches(lap)
+
+    def _items(self, lap: int) -> Iterator[Any]:
+        dataset = self.iterable
+        dataset.context.execution_options.preserve_order = True
+        dataset.context.enable_progress_bars = False
+        shuffling = self._seed is not None and {
+            "local_shuffle_buffer_size": _SHUFFLED_BATCHES * self._batch_size,
+            "local_shuffle_seed": derive_seed(self._seed, "order", lap),
+        }
+        return map(self._as_inputs, dataset.iter_batches(batch_size=self._batch_size, **(shuffling or {})))
+
+    def _as_inputs(self, columns: dict[str, np.ndarray]) -> Any:
+        """Columns named as the inputs are those inputs. Otherwise "label" is the label, and the rest are features."""
+        columns = {name: np.stack(list(each)) if each.dtype.kind == "O" else each for name, each in columns.items()}
+        label_names = [name for name in self._signature.labels or () if name in columns]
+        labels = [columns.pop(name) for name in label_names or [name for name in columns if name.endswith("label")]]
+        if set(self._signature.data or ["data"]) <= set(columns):
+            return [columns[name] for name in self._signature.data or ["data"]], labels
+        features = [numeric(name, array) for name, array in columns.items()]
+        is_whole = len(features) == 1 and features[0].ndim > 1
+        return [features[0] if is_whole else np.column_stack(features)], labels

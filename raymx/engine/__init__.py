@@ -1,0 +1,1 @@
+"""Running networks and optimizers: executors, losses, metrics and kernels."""

@@ -1,0 +1,51 @@
+"""Moving arrays between NumPy's memory and MXNet's devices."""
+
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from raymx.batch import is_sparse
+
+HOST = mx.cpu(0)
+
+
+def view(array: np.ndarray) -> Any:
+    """An NDArray on the same memory."""
+    return mx.nd.from_numpy(array.view(), zero_copy=True)  # It makes its argument read-only, hence the view.
+
+
+def to_ndarray(array: Any, dtype: Any = None, ctx: Any = HOST) -> Any:
+    """A copy that keeps the dtype and CSR storage, which `mx.nd.array` does not."""
+    dtype = np.dtype(dtype or array.dtype).type
+    if is_sparse(array):
+        array = array if array.has_canonical_format else array.tocoo().tocsr()
+        parts = (array.data, array.indices, array.indptr)
+        return mx.nd.sparse.csr_matrix(parts, shape=array.shape, ctx=ctx, dtype=dtype)
+    return mx.nd.array(array, ctx=ctx, dtype=dtype)
+
+
+class Staged:
+    """Host memory, and the NDArray `nd` that operators use in its place.
+
+    On the host they are one, unless `private`. On any other device, copies go through a pinned buffer.
+    """
+
+    def __init__(self, host: np.ndarray, ctx: Any, *, private: bool = False) -> None:
+        self.host = host
+        self._path = [view(host)]
+        if ctx != HOST:
+            self._path.append(mx.nd.zeros(host.shape, mx.cpu_pinned(0), dtype=host.dtype))
+        if ctx != HOST or private:
+            self._path.append(mx.nd.zeros(host.shape, ctx, dtype=host.dtype))
+        self.nd = self._path[-1]
+        self.copies = len(self._path) > 1
+
+    def upload(self) -> None:
+        for source, target in zip(self._path, self._path[1:]):
+            source.copyto(target)
+
+    def download(self) -> None:
+        """Start the copy. `host` holds it after `mx.nd.waitall()`."""
+        for source, target in zip(self._path[::-1], self._path[-2::-1]):
+            source.copyto(target)

@@ -1,0 +1,151 @@
+"""Reading and rewriting a Symbol's graph, through its JSON."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from typing import Any
+
+import mxnet as mx
+
+from raymx.engine.program import Weighting
+
+Node = dict[str, Any]
+SOFTMAX_LOSSES = {"SoftmaxOutput", "Softmax"}
+REGRESSION_LOSSES = {"LinearRegressionOutput", "MAERegressionOutput", "LogisticRegressionOutput"}
+OWN_LOSSES = {"MakeLoss", "make_loss"}
+_LOSSES = SOFTMAX_LOSSES | REGRESSION_LOSSES | OWN_LOSSES | {"SVMOutput"}
+_RESHAPES = {"Reshape", "Flatten", "expand_dims", "squeeze", "_copy", "Cast"}
+_ROW_BY_ROW = {"null", "FullyConnected", "Convolution", "Deconvolution", "Activation", "Pooling", "BatchNorm"}
+_ROW_BY_ROW |= {"Dropout", "Flatten", "elemwise_add", "Embedding", "LeakyReLU", "LRN", "relu", "tanh", "sigmoid"}
+_ROW_BY_ROW |= {"_copy", "Cast", "clip", "_mul_scalar", "_div_scalar", "_plus_scalar", "_minus_scalar"}
+_RANDOM_PREFIXES = ("_random", "_sample", "_shuffle", "_npi", "_image_random", "random_", "sample_")
+
+
+def attribute(node: Node, name: str, default: str = "") -> str:
+    return str(node.get("attrs", {}).get(name, default))
+
+
+def flag(node: Node, name: str) -> bool:
+    return attribute(node, name) in ("True", "true", "1")
+
+
+def scale_name(head: int) -> str:
+    return f"raymx_scale{head}"
+
+
+class Graph:
+    def __init__(self, symbol: Any) -> None:
+        self._json = json.loads(symbol.tojson(remove_amp_cast=False))
+        self.nodes: list[Node] = self._json["nodes"]
+        self.outputs: list[list[int]] = self._json["heads"]
+        ends = {entry[0] for entry in self.outputs}
+        self.heads = [
+            at for at, node in enumerate(self.nodes) if node["op"] in _LOSSES or (node["op"] == "Custom" and at in ends)
+        ]
+
+    def symbol(self) -> Any:
+        self._json.pop("node_row_ptr", None)
+        self._json["arg_nodes"] = [at for at, node in enumerate(self.nodes) if node["op"] == "null"]
+        return mx.sym.load_json(json.dumps(self._json))
+
+    def variables(self) -> list[Node]:
+        return [node for node in self.nodes if node["op"] == "null"]
+
+    def readers(self, name: str) -> set[str]:
+        """The operators that read a variable."""
+        places = {at for at, node in enumerate(self.nodes) if node["op"] == "null" and node["name"] == name}
+        return {node["op"] for node in self.nodes if any(entry[0] in places for entry in node["inputs"])}
+
+    def label_of(self, head: Node) -> str | None:
+        """The variable whose values, in their order, are this loss layer's labels."""
+        if len(head["inputs"]) < 2:
+            return None
+        node = self.nodes[head["inputs"][1][0]]
+        while node["op"] in _RESHAPES:
+            node = self.nodes[node["inputs"][0][0]]
+        return node["name"] if node["op"] == "null" else None
+
+    def runs_python(self) -> bool:
+        return any(node["op"] == "Custom" or "subgraphs" in node for node in self.nodes)
+
+    def may_draw(self) -> bool:
+        """Whether a pass may use random numbers."""
+        return self.runs_python() or any(
+            node["op"].startswith(_RANDOM_PREFIXES)
+            or (
+                node["op"] in ("Dropout", "RNN") and float(attribute(node, "p", "0.5" * (node["op"] == "Dropout")) or 0)
+            )
+            or attribute(node, "act_type") == "rrelu"
+            for node in self.nodes
+        )
+
+    def may_be_sparse(self) -> bool:
+        return any(
+            node["op"] in ("dot", "_contrib_SparseEmbedding") or flag(node, "sparse_grad") for node in self.nodes
+        )
+
+    def is_row_by_row(self) -> bool:
+        """Whether every operator is known to keep rows apart, so that no probe is needed."""
+        return all(
+            node["op"] in _ROW_BY_ROW | _LOSSES - OWN_LOSSES
+            or (node["op"] == "Concat" and attribute(node, "dim", "1") == "1")
+            for node in self.nodes
+        )
+
+    def declared_weightings(self) -> list[Weighting]:
+        """What each loss layer's own `normalization` calls for."""
+        weightings: list[Weighting] = []
+        for head in (self.nodes[at] for at in self.heads):
+            normalization = attribute(head, "normalization", "null")
+            counts = normalization == "valid" and (head["op"] in OWN_LOSSES or flag(head, "use_ignore"))
+            weightings.append("valid" if counts else "sum" if normalization == "null" else "rows")
+        return weightings
+
+    def fingerprint(self) -> str:
+        def settings(node: Node) -> list[Any]:
+            return sorted(item for item in node.get("attrs", {}).items() if not item[0].startswith("__"))
+
+        shape = [(node["op"], settings(node) * (node["op"] != "null"), node["inputs"]) for node in self.nodes]
+        return hashlib.sha256(json.dumps([shape, self.outputs]).encode()).hexdigest()
+
+    def _add(self, op: str, *inputs: list[int], name: str = "", **attrs: object) -> list[int]:
+        at = len(self.nodes)
+        strings = {key: str(value) for key, value in attrs.items()}
+        self.nodes.append({"op": op, "name": name or f"raymx{at}", "attrs": strings, "inputs": list(inputs)})
+        return [at, 0, 0]
+
+    def store_densely(self, names: Collection[str]) -> None:
+        """Row-sparse weights are bound to dense memory; their gradients stay sparse."""
+        for node in self.variables():
+            if node["name"] in names:
+                node.get("attrs", {}).pop("__storage_type__", None)
+
+    def scale_gradient(self, head: int) -> None:
+        """Multiply a loss layer's gradient by the variable `scale_name(head)`, and leave its output as it is."""
+        inputs = self.nodes[self.heads[head]]["inputs"]
+        still = self._add("BlockGrad", inputs[0])
+        scale = self._add("null", name=scale_name(head), __shape__=(1,))
+        moving = self._add("broadcast_mul", self._add("elemwise_sub", inputs[0], still), scale)
+        inputs[0] = self._add("elemwise_add", still, moving)
+
+    def block_other_outputs(self) -> None:
+        """Outputs that are no loss send no gradient back."""
+        self.outputs[:] = [entry if entry[0] in self.heads else self._add("BlockGrad", entry) for entry in self.outputs]
+
+    def output_valid_counts(self, heads: Collection[int]) -> None:
+        """Make the outputs the counts that these loss layers divide by."""
+        self.outputs.clear()
+        for node in (self.nodes[self.heads[head]] for head in heads):
+            if node["op"] in OWN_LOSSES:
+                valid = self._add("_greater_scalar", node["inputs"][0], scalar=attribute(node, "valid_thresh", "0"))
+            else:
+                valid = self._add("_not_equal_scalar", node["inputs"][1], scalar=attribute(node, "ignore_label", "-1"))
+            self.outputs.append(self._add("sum", self._add("Cast", valid, dtype="float64")))
+
+    def calm(self) -> None:
+        """Turn off what differs from slice to slice by nature: batch statistics and dropout."""
+        for node in self.nodes:
+            if "BatchNorm" in node["op"]:
+                node.setdefault("attrs", {})["use_global_stats"] = "True"
+            elif node["op"] in ("Dropout", "RNN"):
+                node.setdefault("attrs", {})["p"] = "0"

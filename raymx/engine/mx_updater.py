@@ -1,0 +1,75 @@
+"""MXNet's own updater, on tensors that live in NumPy memory."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from raymx.engine import nesting, quirks
+from raymx.engine.arrays import to_ndarray, view
+from raymx.engine.gradients import Rows
+from raymx.engine.rules import Recipe
+from raymx.plan.rows import derive_seed
+from raymx.seeding import seeded
+from raymx.snapshot import SHARED
+
+_SET_FOR_EACH_STEP = {"lr", "rescale_grad", "num_update", *quirks.OPTIMIZER_COUNTS}
+_DETERMINISTIC = ("Nadam", "LARS", "LBSGD")
+
+
+class MxUpdater:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._optimizer = copy.deepcopy(recipe.optimizer)
+        self._updater = mx.optimizer.get_updater(self._optimizer)
+        self._may_draw = recipe.split == "never" and type(self._optimizer).__name__ not in _DETERMINISTIC
+
+    def apply(
+        self, updates: Sequence[tuple[int, Any, np.ndarray]], learning_rate: float, scale: float, counts: np.ndarray
+    ) -> None:
+        """`updates` are (key, gradient, weight); `counts` already include this step."""
+        if not updates:
+            return
+        optimizer, first = self._optimizer, self._recipe.first_update
+        optimizer.lr, optimizer.rescale_grad = learning_rate, scale
+        keys = [key for key, _, _ in updates]
+        quirks.set_update_counts(optimizer, {key: first + int(counts[key]) - 1 for key in keys})
+        gradients = [self._gradient(gradient, weight, scale) for _, gradient, weight in updates]
+        if any(weight.dtype == np.float16 for _, _, weight in updates):
+            optimizer.rescale_grad = 1.0
+            gradients = [each if each.dtype == np.float16 else each * scale for each in gradients]
+        with seeded(derive_seed(self._recipe.seed, "update", int(counts.max())) if self._may_draw else None):
+            self._updater(keys, gradients, [view(weight) for _, _, weight in updates])
+            mx.nd.waitall()
+
+    @staticmethod
+    def _gradient(gradient: Any, weight: np.ndarray, scale: float) -> Any:
+        """A copy, since optimizers may keep or change it. A float16 one is scaled first, lest the sum overflow."""
+        values = gradient.values if isinstance(gradient, Rows) else gradient
+        if weight.dtype == np.float16:
+            values = values * scale
+        if isinstance(gradient, Rows):
+            return quirks.row_sparse(gradient.ids, values.astype(weight.dtype, copy=False), weight.shape)
+        return to_ndarray(values, weight.dtype)
+
+    def export(self) -> dict[int, tuple[Any, list[np.ndarray]]]:
+        states = {key: nesting.flatten(state) for key, state in self._updater.states.items()}
+        if self._recipe.split == "never":
+            fresh = vars(self._recipe.optimizer)
+            changed = {
+                name: value
+                for name, value in vars(self._optimizer).items()
+                if name not in _SET_FOR_EACH_STEP and not (name in fresh and nesting.same(value, fresh[name]))
+            }
+            states[SHARED] = nesting.flatten(changed)
+        return states
+
+    def restore(self, key: int, form: Any, leaves: Sequence[np.ndarray], weight: np.ndarray | None) -> None:
+        if weight is None:
+            vars(self._optimizer).update(nesting.rebuild(form, leaves, vars(self._optimizer)))
+            return
+        fresh = self._optimizer.create_state_multi_precision(key, to_ndarray(weight))
+        self._updater.states[key] = fresh if form is None else nesting.rebuild(form, leaves, fresh)
+        self._updater.states_synced[key] = True

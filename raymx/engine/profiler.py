@@ -1,0 +1,33 @@
+"""MXNet's profiler, for the length of a `with` block."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import mxnet as mx
+
+
+@contextlib.contextmanager
+def profiled() -> Iterator[list[dict[str, Any]]]:
+    """Gives a list that holds the operators' trace events afterwards."""
+    trace: list[dict[str, Any]] = []
+    with tempfile.TemporaryDirectory(prefix="raymx-") as folder:
+        path = Path(folder, "profile.json")
+        mx.profiler.set_config(
+            filename=str(path),
+            profile_symbolic=True,
+            profile_imperative=True,
+            profile_api=False,
+            profile_memory=False,
+            continuous_dump=False,
+        )
+        mx.profiler.set_state("run")
+        try:
+            yield trace
+        finally:
+            mx.profiler.set_state("stop")
+            mx.profiler.dump(finished=False)
+        trace += [event for event in json.loads(path.read_text())["traceEvents"] if event.get("ph") in ("B", "E")]

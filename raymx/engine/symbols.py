@@ -1,0 +1,258 @@
+"""Running a Symbol, or the buckets of a `sym_gen`, on executors."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from raymx.batch import Batch
+from raymx.engine import quirks
+from raymx.engine.arrays import Staged, to_ndarray
+from raymx.engine.binding import Binding
+from raymx.engine.chatter import hushed
+from raymx.engine.graph import Graph, scale_name
+from raymx.engine.program import Device, Outcome, Predictor, Program, Runner
+from raymx.errors import InputError, gist, listing
+from raymx.seeding import seeded
+
+MOST_EXECUTORS = 128
+
+
+def generate(sym_gen: Callable[[Any], Any], key: Hashable) -> tuple[Any, tuple[str, ...], tuple[str, ...]]:
+    with mx.name.NameManager():  # Automatic names start afresh in each bucket, as in BucketingModule.
+        made = sym_gen(key)
+    if not (isinstance(made, tuple | list) and len(made) == 3 and isinstance(made[0], mx.sym.Symbol)):
+        raise InputError(f"sym_gen({key!r}) must return (symbol, data_names, label_names), not {made!r}")
+    return made[0], tuple(made[1]), tuple(made[2] or ())
+
+
+@dataclass(kw_only=True)
+class SymbolProgram(Program):
+    sym_gen: Callable[[Any], Any] | None
+    default_bucket: Hashable = None
+    calm: bool = False  # For the probe.
+
+    def graph(self, bucket: Hashable) -> tuple[Graph, list[str]]:
+        """A fresh graph, and its names for the inputs."""
+        symbol, names = self.symbol, [each.name for each in self.inputs]
+        if self.sym_gen is not None and bucket is not None and bucket != self.default_bucket:
+            symbol, data_names, label_names = generate(self.sym_gen, bucket)
+            names[: len(data_names + label_names)] = data_names + label_names
+        parameters = {tensor.name for tensor in self.layout.tensors}
+        if strangers := sorted(set(symbol.list_inputs()) - parameters - set(names)):
+            raise InputError(
+                f"bucket {bucket!r} uses {listing(strangers)}, which the default bucket {self.default_bucket!r} "
+                "lacks. Choose a default_bucket_key whose symbol has every parameter."
+            )
+        graph = Graph(symbol)
+        graph.store_densely(parameters)
+        if self.calm:
+            graph.calm()
+        return graph, names
+
+    def runner(self, weights: np.ndarray, gradient: np.ndarray, device: Device, *, copy: bool = False) -> Runner:
+        return SymbolRunner(self, weights, gradient, device, copy)
+
+    def predictor(self, values: Sequence[np.ndarray], device: Device) -> Predictor:
+        return SymbolPredictor(self, values, device)
+
+    def fingerprint(self) -> str:
+        return Graph(self.symbol).fingerprint()
+
+
+class Bound:
+    """One executor, with the buffers of its inputs."""
+
+    def __init__(self, owner: "Executors", graph: Graph, names: list[str], batch: Batch, *, train: bool) -> None:
+        symbol, self.may_draw = graph.symbol(), graph.may_draw()
+        self._inputs = owner.program.inputs
+        self._slots: dict[int, Any] = {}
+        used, given = set(symbol.list_inputs()), dict(owner.values)
+        for place, (each, name, array) in enumerate(zip(self._inputs, names, batch.arrays)):
+            if name in used and each.sparse:
+                self._slots[place] = given[name] = mx.nd.sparse.zeros("csr", array.shape, owner.place(name), each.dtype)
+            elif name in used:
+                self._slots[place] = Staged(np.zeros(array.shape, each.dtype), owner.place(name))
+                given[name] = self._slots[place].nd
+        given |= _zeros_for_the_rest(symbol, given, owner.place)
+        self.scales = {head: given[scale_name(head)] for head in range(len(graph.heads)) if scale_name(head) in given}
+        gradients = {name: array for name, array in owner.gradients.items() if train and name in used}
+        self.idle = frozenset(owner.keys[name] for name in owner.gradients if name not in used)
+        with hushed():
+            self.executor = symbol.bind(
+                owner.device.ctx,
+                {name: given[name] for name in symbol.list_arguments()},
+                args_grad=gradients or None,
+                grad_req=dict.fromkeys(gradients, "write") if gradients else "null",
+                aux_states={name: given[name] for name in symbol.list_auxiliary_states()},
+                group2ctx=owner.device.group2ctx,
+                shared_exec=owner.first if train else None,
+            )
+
+    def load(self, batch: Batch) -> None:
+        for place, slot in self._slots.items():
+            each = self._inputs[place]
+            if each.sparse:
+                to_ndarray(each.cast(batch.arrays[place]), each.dtype).copyto(slot)
+            else:
+                np.copyto(slot.host, each.cast(batch.arrays[place]), casting="unsafe")
+                slot.upload()
+
+
+def _zeros_for_the_rest(symbol: Any, given: dict[str, Any], place: Callable[[str], Any]) -> dict[str, Any]:
+    """Arrays for the gradient scales, and for labels that a prediction does without."""
+    names = symbol.list_arguments()
+    known = {name: given[name] for name in names if name in given}
+    try:
+        shapes = symbol.infer_shape_partial(**{name: array.shape for name, array in known.items()})[0]
+    except mx.MXNetError as error:
+        raise InputError(f"a batch does not fit the network: {gist(error)}") from error
+    if len(known) == len(names):
+        return {}
+    dtypes = symbol.infer_type_partial(**{name: array.dtype for name, array in known.items()})[0]
+    rest = {}
+    for name, shape, dtype in zip(names, shapes, dtypes):
+        if name not in known:
+            if not shape or 0 in shape:
+                raise InputError(
+                    f"the network's outputs need the label {name!r}. Give it with the data, or load the weights into "
+                    "a Symbol that ends before the loss."
+                )
+            rest[name] = mx.nd.zeros(shape, place(name), dtype=dtype or np.float32)
+    return rest
+
+
+class Executors:
+    """An executor for each bucket and shape, bound on first sight. The least recently used makes way."""
+
+    def __init__(self, program: SymbolProgram, device: Device) -> None:
+        quirks.register_custom_ops(program.custom_ops)
+        self.program, self.device = program, device
+        self.keys = {tensor.name: key for key, tensor in enumerate(program.layout.tensors)}
+        self.values: dict[str, Any] = {}
+        self.gradients: dict[str, Any] = {}
+        self.first: Any = None  # Later training executors share its memory.
+        self._attrs = program.symbol.attr_dict() if device.group2ctx else {}
+        self._bound: OrderedDict[Hashable, Bound] = OrderedDict()
+
+    def place(self, name: str) -> Any:
+        group = self._attrs.get(name, {}).get("__ctx_group__")
+        return (self.device.group2ctx or {}).get(group, self.device.ctx)
+
+    def loaded(self, purpose: str, batch: Batch, rewrite: Callable[[Graph], None] | None = None) -> Bound:
+        key = (purpose, batch.bucket, *(array.shape for array in batch.arrays))
+        if key not in self._bound:
+            graph, names = self.program.graph(batch.bucket)
+            if rewrite:
+                rewrite(graph)
+            self._bound[key] = Bound(self, graph, names, batch, train=purpose != "predict")
+            if self.first is None and purpose == "train":
+                self.first = self._bound[key].executor
+            if len(self._bound) > MOST_EXECUTORS:
+                self._bound.popitem(last=False)
+        self._bound.move_to_end(key)
+        self._bound[key].load(batch)
+        return self._bound[key]
+
+    def losses(self, outputs: list[Any], batch: Batch) -> Any:
+        labels = [
+            to_ndarray(each.cast(array), each.dtype, outputs[0].context)
+            for each, array in zip(self.program.inputs, batch.arrays)
+            if each.is_label
+        ]
+        return self.program.loss(outputs[0] if len(outputs) == 1 else outputs, *labels)
+
+
+class SymbolRunner:
+    def __init__(
+        self, program: SymbolProgram, weights: np.ndarray, gradient: np.ndarray, device: Device, copy: bool
+    ) -> None:
+        self._program = program
+        self._executors = executors = Executors(program, device)
+        # BatchNorm overwrites gamma, and a CustomOp may overwrite anything.
+        copy = copy or Graph(program.symbol).runs_python()
+        self._binding = Binding(
+            program.layout,
+            weights,
+            gradient,
+            lambda tensor: executors.place(tensor.name),
+            lambda tensor: tensor.kind != "sparse" and (copy or len(tensor.shape) < 2),
+        )
+        names = [tensor.name for tensor in program.layout.tensors]
+        executors.values = dict(zip(names, self._binding.values))
+        executors.gradients = {names[key]: array for key, array in self._binding.gradients.items()}
+        self.refresh = self._binding.refresh
+
+    def _for_training(self, graph: Graph) -> None:
+        if self._program.loss is None:
+            if len(graph.heads) != len(self._program.weightings):
+                raise InputError("every bucket must have the same loss layers as the default one")
+            for head, weighting in enumerate(self._program.weightings):
+                if weighting != "sum":
+                    graph.scale_gradient(head)
+            graph.block_other_outputs()
+
+    def _for_counting(self, graph: Graph) -> None:
+        graph.output_valid_counts([head for head, each in enumerate(self._program.weightings) if each == "valid"])
+
+    def run(self, batch: Batch, seed: int, share: float, scales: Sequence[float], monitor: Any = None) -> Outcome:
+        bound = self._executors.loaded("monitor" if monitor else "train", batch, self._for_training)
+        executor, losses = bound.executor, None
+        self._binding.begin_slice()
+        for head, array in bound.scales.items():
+            array[:] = scales[head]
+        if monitor:
+            monitor.exes.clear()
+            monitor.install(executor)
+            monitor.tic()
+        with self._program.custom_op_errors(), seeded(seed if bound.may_draw else None):
+            executor.forward(is_train=True)
+            if self._program.loss is None:
+                executor.backward()
+            else:
+                losses = self._backward_from_loss(executor, batch, scales[0])
+            sparse = self._binding.end_slice(share, bound.idle)
+        lines = [(name, text) for _, name, text in monitor.toc()] if monitor else ()
+        return Outcome([output.asnumpy() for output in executor.outputs], losses, sparse, bound.idle, lines)
+
+    def _backward_from_loss(self, executor: Any, batch: Batch, scale: float) -> np.ndarray:
+        outputs = [output.copy() for output in executor.outputs]
+        for output in outputs:
+            output.attach_grad()
+        with mx.autograd.record():
+            losses = self._executors.losses(outputs, batch)
+        losses.backward(mx.nd.ones_like(losses) * scale)
+        executor.backward([output.grad for output in outputs])
+        return losses.asnumpy()
+
+    def count(self, batch: Batch, seed: int) -> list[float]:
+        """Its executor is bound with gradients too: without them, MXNet would keep the first weights it saw."""
+        bound = self._executors.loaded("count", batch, self._for_counting)
+        self._binding.begin_slice()
+        with self._program.custom_op_errors(), seeded(seed if bound.may_draw else None):
+            counts = [float(output.asscalar()) for output in bound.executor.forward(is_train=True)]
+            mx.nd.waitall()
+        return counts
+
+
+class SymbolPredictor:
+    def __init__(self, program: SymbolProgram, values: Sequence[np.ndarray], device: Device) -> None:
+        self._program = program
+        self._executors = executors = Executors(program, device)
+        for tensor, value in zip(program.layout.tensors, values):
+            executors.values[tensor.name] = to_ndarray(value, ctx=executors.place(tensor.name))
+
+    def run(self, batch: Batch, seed: int) -> Outcome:
+        bound = self._executors.loaded("predict", batch)
+        scored = (
+            self._program.loss is not None and self._program.labels and len(batch.arrays) == len(self._program.inputs)
+        )
+        with self._program.custom_op_errors(), seeded(seed if bound.may_draw else None):
+            outputs = bound.executor.forward(is_train=False)
+            losses = self._executors.losses(outputs, batch).asnumpy() if scored else None
+            outcome = Outcome([output.asnumpy() for output in outputs], losses)
+            mx.nd.waitall()
+        return outcome

@@ -1,0 +1,169 @@
+"""What a run tells its `callbacks`. `str(event)` is the event's log line."""
+
+import re
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    step: int  # Steps committed so far.
+    time: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitStarted(Event):
+    epoch: int
+    nbatch: int  # Steps of that epoch that were done before a resume.
+    num_epoch: int
+    steps_per_epoch: int | None  # None for an iterator of unknown length.
+    workers: int
+    servers: int
+
+    def __str__(self) -> str:
+        return f"training on {self.workers} worker(s) and {self.servers} server(s)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepDone(Event):
+    epoch: int
+    nbatch: int  # The step's place in its epoch, from 0.
+    rows: int
+    workers: int
+    learning_rate: float  # As applied.
+    seconds: float
+    phases: dict[str, float]  # The seconds, split into data, compute, waiting, wire and update.
+    spans: dict[str, dict[str, float]]  # By member, the seconds of each phase that it took part in.
+    staleness: int = 0  # In async mode, the steps committed while this one computed.
+
+    def __str__(self) -> str:
+        return f"step {self.step}: {self.rows} rows at learning rate {self.learning_rate:g}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSkipped(Event):
+    def __str__(self) -> str:
+        return f"step {self.step} was skipped: its gradient is not finite"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpochDone(Event):
+    epoch: int
+    seconds: float
+    rows: int
+    learning_rate: float
+    metrics: dict[str, float]  # train-<metric>, val-<metric>, and in async mode the mean staleness.
+
+    def __str__(self) -> str:
+        figures = "".join(f"{name}={value:.4g}  " for name, value in self.metrics.items())
+        pace = f"{self.seconds:.1f} s  {self.rows / max(self.seconds, 1e-9):,.0f} rows/s"
+        return f"epoch {self.epoch}  {figures}lr={self.learning_rate:.4g}  {pace}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemberEvent(Event):
+    member: str
+    role: str  # "worker" or "server".
+    node_id: str
+    pid: int
+    workers: int  # In service afterwards.
+
+    @property
+    def who(self) -> str:
+        return f"{self.member} (pid {self.pid}, node {self.node_id[:8]})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemberJoined(MemberEvent):
+    seconds: float  # From being asked for to being in service.
+
+    def __str__(self) -> str:
+        return f"{self.who} joined at step {self.step}, {self.seconds:.1f} s after it was asked for"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemberLeft(MemberEvent):
+    """It left between two steps, so no work was lost."""
+
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.who} left at step {self.step}: {self.reason}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemberLost(MemberEvent):
+    reason: str
+    seconds: float  # From its last sign of life to the run going on.
+    replayed: int  # Steps computed again.
+
+    def __str__(self) -> str:
+        return (
+            f"lost {self.who} at step {self.step}: {self.reason}. "
+            f"Paused for {self.seconds:.2f} s and replayed {self.replayed} step(s)"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Waiting(Event):
+    """The run stands still, for `what`."""
+
+    what: str
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"waiting for {self.what} ({self.seconds:.0f} s so far)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSaved(Event):
+    path: str
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"saved {self.path} in {self.seconds:.2f} s"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointFailed(Event):
+    reason: str
+
+    def __str__(self) -> str:
+        return f"the checkpoint of step {self.step} is not written yet and will be tried again: {self.reason}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profiled(Event):
+    member: str
+    trace: list[dict[str, Any]]  # MXNet's profiler's events, in Chrome's trace format.
+
+    def __str__(self) -> str:
+        return f"profiled step {self.step} on {self.member}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resumed(Event):
+    path: str
+    epoch: int
+    finished: bool
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        if self.finished:
+            return f"the run in {self.path} is finished, after {self.epoch} epoch(s) and {self.step} step(s)"
+        return "; ".join([f"resumed from {self.path} at epoch {self.epoch}, step {self.step}", *self.notes])
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitEnded(Event):
+    reason: str  # "finished", "stopped", "interrupted" or "failed".
+
+    def __str__(self) -> str:
+        return f"{self.reason} at step {self.step}"
+
+
+def higher_is_better(figure: str, mode: str = "auto") -> bool:
+    """Which way a figure of an epoch improves. Under "auto", its name decides."""
+    rising = re.search(r"acc|f1|mcc|pcc|pearson|auc|precision|recall|iou|r2|bleu|map$", figure.lower())
+    return bool(rising) if mode == "auto" else mode == "max"

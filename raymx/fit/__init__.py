@@ -1,0 +1,1 @@
+"""One call of `fit`: its epochs, callbacks, checkpoints and signals."""

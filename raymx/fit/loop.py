@@ -1,0 +1,206 @@
+"""The epochs of a run. The metrics and callbacks of one step run while the next one computes."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Iterator
+from statistics import fmean
+from typing import Any
+
+import mxnet as mx
+
+from raymx import events
+from raymx.errors import RaymxError
+from raymx.fit.evaluation import Evaluation
+from raymx.fit.position import Batches
+from raymx.fit.request import Request
+from raymx.fit.saving import DriverState, Saver
+from raymx.fit.signals import Interrupts
+from raymx.report.audience import Audience
+from raymx.roles.coordinator import Coordinator
+from raymx.roles.crew import Abandoned
+from raymx.roles.work import Attempt, Work
+
+MOST_SKIPPED_IN_A_ROW = 10
+
+
+@dataclasses.dataclass(kw_only=True)
+class Loop:
+    coordinator: Coordinator
+    request: Request
+    state: DriverState
+    batches: Batches
+    validation: Evaluation | None
+    saver: Saver | None
+    audience: Audience
+    interrupts: Interrupts
+    current_model: Callable[[], Any]
+    is_async: bool
+    is_gluon: bool
+
+    def __post_init__(self) -> None:
+        self._works: Iterator[Work] = iter(())
+        self._next: Work | None = None
+        self._skipped, self._clock, self._learning_rate = 0, 0.0, self.state.schedule.learning_rate
+        self._profiled = {step for each in self.request.callbacks for step in getattr(each, "profile_steps", ())}
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.audience.wants_stop or self.interrupts.received is not None
+
+    def run(self) -> None:
+        """Returns when the run is finished, stopped or interrupted, with its last checkpoint asked for."""
+        position, coordinator = self.state.position, self.coordinator
+        coordinator.crew.gives_up = lambda: self.is_stopping
+        try:
+            coordinator.assemble()
+            workers, servers = map(len, coordinator.crew.lineup)
+            started = {"epoch": position.epoch, "nbatch": position.nbatch, "num_epoch": self.request.num_epoch}
+            sizes = {"steps_per_epoch": self.batches.per_epoch, "workers": workers, "servers": servers}
+            self.audience.emit(events.FitStarted(step=coordinator.step, **started, **sizes))
+            while position.epoch < self.request.num_epoch and not self.is_stopping:
+                self._train_epoch()
+                if self._next is None and not coordinator.pending and not self.interrupts.received:
+                    self._end_epoch()
+        except Abandoned:
+            pass
+        if self.saver and not (self.is_async and coordinator.pending):
+            self.saver.save()
+        coordinator.abandon()
+
+    def _train_epoch(self) -> None:
+        coordinator, self._clock = self.coordinator, time.perf_counter()
+        self._works = self.batches.rest_of_epoch(self.state.position)
+        self._next = next(self._works, None)
+        self._submit()
+        while coordinator.pending and not self._halts():
+            self._read_ahead()
+            attempt = coordinator.gather()
+            if self.audience.wants_stop and self._halts():
+                break
+            schedule = self.state.schedule
+            self._learning_rate = schedule.learning_rate
+            coordinator.commit(attempt, self._learning_rate, schedule.rescale(attempt.work.rows, gluon=self.is_gluon))
+            schedule.updates += attempt.is_finite
+            self._submit()
+            self._after_step(attempt)
+            if self.saver and self.saver.is_due and not (self.is_async and coordinator.pending):
+                if coordinator.pending or self._next:  # The epoch's own checkpoint is about to follow.
+                    self.saver.save()
+                self._submit()
+
+    def _halts(self) -> bool:
+        """Async steps are committed out of order, so a checkpoint must wait for those that are under way."""
+        return self.is_stopping and not (self.is_async and self.saver)
+
+    def _read_ahead(self) -> None:
+        self._next = self._next or next(self._works, None)
+
+    def _submit(self) -> None:
+        coordinator, monitor = self.coordinator, self.request.monitor
+        room = max(1, len(coordinator.crew.lineup.workers)) if self.is_async else 1
+        draining = self.is_async and (self.is_stopping or (self.saver and self.saver.is_due and coordinator.pending))
+        while len(coordinator.pending) < room and not draining:
+            self._read_ahead()
+            if self._next is None:
+                return
+            number = coordinator.step + len(coordinator.pending)
+            monitored = monitor is not None and number % monitor.interval == 0
+            work = dataclasses.replace(
+                self._next, number=number, monitored=monitored, profiled=number + 1 in self._profiled
+            )
+            self._next = None
+            coordinator.submit(work)
+
+    def _after_step(self, attempt: Attempt) -> None:
+        position, step, now = self.state.position, self.coordinator.step, time.perf_counter()
+        seconds, self._clock, nbatch = now - self._clock, now, position.nbatch
+        staleness, crew = step - 1 - attempt.dealt_at, self.coordinator.crew
+        crew.usual_s = seconds if crew.usual_s is None else 0.9 * crew.usual_s + 0.1 * seconds
+        position.nbatch, position.steps, position.rows = (
+            nbatch + 1,
+            position.steps + 1,
+            position.rows + attempt.work.rows,
+        )
+        position.seconds, position.staleness = position.seconds + seconds, position.staleness + staleness
+        self._count(attempt)
+        spans = attempt.spans()
+        done = events.StepDone(
+            step=step,
+            epoch=position.epoch,
+            nbatch=nbatch,
+            rows=attempt.work.rows,
+            workers=len(crew.lineup.workers),
+            learning_rate=self._learning_rate,
+            seconds=seconds,
+            phases=split_step(seconds, spans),
+            spans=spans,
+            staleness=staleness,
+        )
+        self.audience.emit(done)
+        if self.request.batch_end_callbacks:
+            param = mx.model.BatchEndParam(position.epoch, nbatch, self.state.tally, {"step": step, "event": done})
+            self.audience.call(self.request.batch_end_callbacks, param)
+        if self.saver:
+            self.saver.note_step()
+
+    def _count(self, attempt: Attempt) -> None:
+        step, extras = self.coordinator.step, attempt.extras
+        for name, text in extras.monitored:
+            logging.info("Batch: %7d %-30s %s", step, name, text)  # As Monitor.toc_print does.
+        for member, trace in extras.profiles.items():
+            self.audience.emit(events.Profiled(step=step, member=member, trace=trace))
+        self._skipped = 0 if attempt.is_finite else self._skipped + 1
+        if attempt.is_finite:
+            self.state.tally.add(attempt.sums, extras.seen)
+            return
+        self.audience.emit(events.StepSkipped(step=step))
+        if self._skipped >= MOST_SKIPPED_IN_A_ROW:
+            raise RaymxError(
+                f"the gradient was not finite in {self._skipped} steps in a row, up to step {step}, so training has "
+                f"diverged. Lower the learning rate ({self._learning_rate:g}), scale the data, or set clip_global_norm."
+            )
+
+    def _end_epoch(self) -> None:
+        position, began = self.state.position, time.perf_counter()
+        figures = self.state.tally.totals("train-")
+        if self.validation:
+            figures |= self.validation.score("val-", self._leave_if_interrupted)
+        if self.is_async:
+            figures["staleness"] = position.staleness / max(1, position.nbatch)
+        epoch, rows, seconds = position.epoch, position.rows, position.seconds + time.perf_counter() - began
+        position.history.append({"epoch": epoch, "seconds": seconds, **figures})
+        step, rate = self.coordinator.step, self._learning_rate
+        self.audience.emit(
+            events.EpochDone(step=step, epoch=epoch, seconds=seconds, rows=rows, learning_rate=rate, metrics=figures)
+        )
+        if self.request.epoch_end_callbacks:
+            model = self.current_model()
+            self.audience.call(
+                self.request.epoch_end_callbacks, epoch, model.symbol, model.arg_params, model.aux_params
+            )
+        position.epoch += 1
+        position.nbatch, position.rows, position.seconds, position.staleness = 0, 0, 0.0, 0
+        self.state.tally.clear()
+        if self.saver:
+            self.saver.save()
+
+    def _leave_if_interrupted(self) -> None:
+        if self.interrupts.received:
+            raise Abandoned
+
+
+def split_step(seconds: float, spans: dict[str, dict[str, float]]) -> dict[str, float]:
+    """Where the average worker's time went. "waiting" is for the slowest worker, and "wire" is all the rest."""
+    workers = [span for span in spans.values() if "compute" in span]
+    data, compute = fmean([span["data"] for span in workers]), fmean([span["compute"] for span in workers])
+    slowest = max(span["data"] + span["compute"] for span in workers)
+    update = max(span.get("update", 0.0) for span in spans.values())
+    wire = max(0.0, seconds - slowest - update)
+    return {
+        "data": data,
+        "compute": compute,
+        "waiting": max(0.0, slowest - data - compute),
+        "wire": wire,
+        "update": update,
+    }

@@ -1,0 +1,53 @@
+"""Whether a checkpoint may be resumed with the settings at hand."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from raymx.errors import CheckpointError
+from raymx.plan.layout import Tensor
+
+_ROWS = "so rows would be skipped or repeated"
+_FIXED = {
+    "optimizer": "whose state means nothing to another",
+    "batch_size": _ROWS,
+    "rows": _ROWS,
+    "seed": _ROWS,
+    "shuffle": _ROWS,
+    "epoch_size": _ROWS,
+}
+
+
+def check_resumable(
+    path: str, manifest: Mapping[str, Any], settings: Mapping[str, Any], tensors: Sequence[Tensor]
+) -> list[str]:
+    """Raises if it may not. Otherwise, says what has changed."""
+    saved, start_over = manifest["run"]["settings"], "Checkpoints(..., resume=False) to start over"
+    if difference := _other_network(manifest["tensors"], tensors, saved["network"], settings["network"]):
+        raise CheckpointError(
+            f"cannot resume from {path}: it was saved with another network: {difference}. "
+            f"Use the same network, another folder, or {start_over}."
+        )
+    for name, consequence in _FIXED.items():
+        if saved[name] != settings[name]:
+            way_out = "Use the same data" if name == "rows" else f"Pass {name}={saved[name]!r}"
+            raise CheckpointError(
+                f"cannot resume from {path}: it was saved with {name}={saved[name]!r}, but this run has "
+                f"{settings[name]!r}, {consequence}. {way_out}, or {start_over}."
+            )
+    before = {**saved["optimizer_params"], **{name: saved[name] for name in ("num_epoch", "clip_global_norm")}}
+    now = {**settings["optimizer_params"], **{name: settings[name] for name in ("num_epoch", "clip_global_norm")}}
+    changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    return [f"{name} was {before.get(name)!r} and is now {now.get(name)!r}" for name in changed]
+
+
+def _other_network(saved: Sequence[Mapping[str, Any]], tensors: Sequence[Tensor], was: str, now: str) -> str | None:
+    """Tensors are matched by their place, since automatic names depend on what else the process has built."""
+    if len(saved) != len(tensors):
+        return f"it has {len(saved)} parameters, and this one {len(tensors)}"
+    for entry, tensor in zip(saved, tensors):
+        shape, dtype = tuple(entry["value"]["shape"]), entry["value"]["dtype"]
+        if (shape, dtype) != (tensor.shape, tensor.dtype):
+            return (
+                f"its {entry['name']!r} is {dtype} {shape}, but here {tensor.name!r} is {tensor.dtype} {tensor.shape}"
+            )
+    return None if was == now else f"the layers differ (fingerprint {was[:12]} there, {now[:12]} here)"

@@ -1,0 +1,135 @@
+"""Everything that can be checked and worked out before an actor starts."""
+
+import dataclasses
+from typing import Any
+
+import mxnet as mx
+
+from raymx.batch import Sample
+from raymx.checkpoint.format import PREFIX, Contents
+from raymx.data.feeds import Feed, RowFeed
+from raymx.data.source import Schema
+from raymx.data.streams import Stream
+from raymx.engine.measures import Meter
+from raymx.engine.optimizer import Schedule
+from raymx.engine.program import Device, Program
+from raymx.engine.rules import Recipe
+from raymx.errors import InputError, gist, suggest
+from raymx.fit.request import Request
+from raymx.model import Model
+from raymx.plan.layout import Layout
+from raymx.roles.coordinator import Job
+from raymx.roles.job import ServerJob, WorkerJob
+from raymx.settings import Store, Workers
+from raymx.snapshot import Snapshot
+
+
+def device_of(workers: Workers) -> Device:
+    """Ray shows each actor its own GPU as number 0."""
+    if workers.device == "gpu" and not mx.runtime.Features().is_enabled("CUDA"):
+        raise InputError(
+            'Workers(device="gpu") needs a CUDA build of MXNet, and this one is for CPUs only. On every node, run '
+            "pip uninstall mxnet, then pip install mxnet-cu117==1.9.1 (or mxnet-cu112, to match your CUDA)."
+        )
+    return Device(mx.gpu(0) if workers.device == "gpu" else mx.cpu(), workers.group2ctx and dict(workers.group2ctx))
+
+
+def make_job(
+    program: Program, workers: Workers, store: Store, seed: int, training: tuple[Recipe, Meter, Request] | None
+) -> Job:
+    """Without `training`, the job only evaluates."""
+    untrained = (0.0,) * len(program.layout.tensors)
+    recipe, meter, request = training or (Recipe(None, None, "tensors", True, untrained, untrained, 0), None, None)
+    if training is None:
+        fixed = Layout([dataclasses.replace(tensor, kind="fixed") for tensor in program.layout.tensors])
+        program = dataclasses.replace(program, layout=fixed)
+    clip, monitor = (request.clip_global_norm, request.monitor_options) if request else (None, None)
+    server = ServerJob(program.layout, recipe, store.compression, clip is not None)
+    worker = WorkerJob(
+        program, device_of(workers), recipe.split, store.compression, store.mode == "async", meter, monitor
+    )
+    return Job(server, worker, seed, clip)
+
+
+def first_state(values: list[Any], before: Snapshot | None = None) -> Snapshot:
+    """These weights, with the optimizer state of the last `fit` if there was one."""
+    state = Snapshot(before.step, before.counts, forms=before.forms) if before else Snapshot(0, [0] * len(values))
+    state.arrays = {key: dict(slots) for key, slots in before.arrays.items()} if before else {}
+    for key, value in enumerate(values):
+        state.put(key, 0, value)
+    return state
+
+
+def check_fit(program: Program, feed: Feed, request: Request, workers: Workers, store: Store) -> None:
+    if not program.layout.keys("dense", "sparse"):
+        raise InputError("the network has no parameter to train: every one is fixed")
+    if program.is_gluon and (request.monitor or workers.group2ctx):
+        raise InputError("monitor and group2ctx work on a Symbol's executor. For a Block, use its hooks and contexts.")
+    if (
+        isinstance(feed, Stream)
+        and feed.once_only
+        and request.epoch_size is None
+        and request.num_epoch > request.begin_epoch + 1
+    ):
+        raise InputError(
+            "a generator can be read only once, so it cannot fill several epochs. Pass epoch_size to make an epoch "
+            "that many of its batches, or pass a list or another iterable that starts again."
+        )
+    is_whole = workers.slices == 1 or (workers.slices is None and (workers.most == 1 or store.mode == "async"))
+    if program.baked and not (is_whole and not (isinstance(feed, RowFeed) and feed.rows % feed.batch_size)):
+        raise InputError(
+            f"{program.baked}. Write 0 or -1 for the batch axis, as in Reshape((0, -1)), or pass "
+            "Workers(..., slices=1) and rows that fill every batch."
+        )
+
+
+def check_same_inputs(feed: Feed, program: Program, what: str) -> None:
+    """Data for a program that was made for other data."""
+    sample, names = feed.sample(), [each.name for each in program.inputs if not each.is_label]
+    if len(sample.data_names) != len(names) or len(sample.label_names) > len(program.labels):
+        raise InputError(f"{what} have the inputs {sample.names}, unlike the training data")
+    if isinstance(feed, RowFeed):
+        feed.check(program.inputs)
+
+
+def check_shapes(trained: Sample, other: Sample, program: Program, values: list[Any]) -> None:
+    """Rows of another shape than the training data's may suit the network; a trial tells."""
+    if other.shapes(1) != trained.shapes(1) and other.batch.bucket is None:
+        try:
+            program.predictor(values, Device()).run(other.batch, 0)
+        except (InputError, mx.MXNetError) as error:
+            shapes = [dict(zip(each.names, each.shapes(1))) for each in (other, trained)]
+            raise InputError(
+                f"one row is {shapes[0]}, but one of the training data is {shapes[1]}: {gist(error)}"
+            ) from error
+
+
+def check_figure(name: str | None, known: list[str], what: str) -> None:
+    if name is not None and name not in known:
+        hint = " Figures that start with val- need eval_data." * name.startswith("val-")
+        raise InputError(f"{what} names {name!r}, which this run does not measure. {suggest(name, known)}{hint}")
+
+
+def describe(program: Program, feed: Feed, schedule: Schedule, request: Request, seed: int) -> dict[str, Any]:
+    """The settings that a resume compares."""
+    rows = feed.rows if isinstance(feed, RowFeed) else None
+    return {
+        "network": program.fingerprint(),
+        "optimizer": type(schedule.optimizer).__name__.lower(),
+        "optimizer_params": schedule.settings,
+        "batch_size": int(feed.sample().batch_size),
+        "rows": rows,
+        "seed": seed,
+        "shuffle": bool(request.shuffle) if rows else None,
+        "epoch_size": request.epoch_size and int(request.epoch_size),
+        "num_epoch": int(request.num_epoch),
+        "clip_global_norm": request.clip_global_norm and float(request.clip_global_norm),
+    }
+
+
+def contents_of(model: Model, program: Program, schema: Schema) -> Contents:
+    tensors, symbol = program.layout.tensors, program.symbol
+    texts = {f"{PREFIX}-symbol.json": symbol.tojson(remove_amp_cast=False)} if symbol is not None else {}
+    if schema != Schema():
+        texts[f"{PREFIX}-schema.json"] = schema.to_json()
+    return Contents(tensors, model._saved_names(symbol, [(each.saved_as, each.name) for each in tensors]), texts)

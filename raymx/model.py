@@ -1,0 +1,243 @@
+"""A network and its parameters: what goes into a Trainer, and what comes out."""
+
+import copy
+import glob
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from raymx.data.feeds import Feed, RowFeed, checked_batches, open_feed
+from raymx.data.source import Schema
+from raymx.engine import quirks
+from raymx.engine.block_net import BlockNet
+from raymx.engine.chatter import hushed
+from raymx.engine.metrics import Seen, Tally, join_rows
+from raymx.engine.net import Options
+from raymx.engine.program import Device, Program
+from raymx.engine.symbol_net import SymbolNet
+from raymx.errors import InputError, gist, listing
+from raymx.plan.rows import derive_seed
+from raymx.settings import check_count
+
+_UNIFORM = mx.init.Uniform(0.01)
+
+
+def _names(names: Iterable[str] | str | None) -> tuple[str, ...] | None:
+    return None if names is None else (names,) if isinstance(names, str) else tuple(names)
+
+
+class Model:
+    """`net` is a Symbol, a Gluon Block, or a `sym_gen(bucket_key)` function. A Model needs no Ray, and it pickles."""
+
+    def __init__(
+        self,
+        net: Any,
+        *,
+        loss: Any = None,
+        initializer: Any = _UNIFORM,
+        arg_params: Mapping[str, Any] | None = None,
+        aux_params: Mapping[str, Any] | None = None,
+        data_names: Sequence[str] | None = None,
+        label_names: Sequence[str] | None = None,
+        fixed_param_names: Sequence[str] = (),
+        allow_missing: bool = False,
+        allow_extra: bool = False,
+        default_bucket_key: Any = None,
+    ) -> None:
+        if not callable(net) or isinstance(net, type):
+            raise InputError(f"net must be a Symbol, a Gluon Block or a sym_gen function, not {net!r}")
+        if loss is not None and (not callable(loss) or isinstance(loss, type)):
+            raise InputError(f"loss must be a Gluon loss, such as mx.gluon.loss.L2Loss(), or a function, not {loss!r}")
+        try:
+            initializer = initializer if callable(initializer) else mx.init.create(initializer)
+        except AssertionError as error:
+            raise InputError(f"unknown initializer {initializer!r}. Pass one of mx.init's.") from error
+        names = (_names(data_names), _names(label_names), _names(fixed_param_names) or ())
+        options = Options(loss, initializer, *names, allow_missing, allow_extra, default_bucket_key)
+        kind = BlockNet if isinstance(net, mx.gluon.Block) else SymbolNet
+        self._net: SymbolNet | BlockNet = kind(net, options, arg_params, aux_params)
+        self.schema: Schema | None = None  # How its training data were read.
+
+    @property
+    def net(self) -> Any:
+        return self._net.source
+
+    @property
+    def symbol(self) -> Any:
+        """The default bucket's for a `sym_gen`; None for a Block that works on NDArrays only."""
+        return self._net.symbol
+
+    @property
+    def arg_params(self) -> dict[str, Any]:
+        return self._net.arg_params or {}
+
+    @property
+    def aux_params(self) -> dict[str, Any]:
+        return self._net.aux_params or {}
+
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        """The text labels that it was trained on, in the order of its outputs."""
+        return self.schema.classes if self.schema else None
+
+    def predict(
+        self, X: Any, *, batch_size: int = 128, layout: str = "auto", ctx: Any = None, raw: bool = False
+    ) -> Any:
+        """The outputs for each row: an array, or a list of them. Text labels come back as text, unless `raw`."""
+        feed, program, values = self._for_prediction(X, batch_size, layout)
+        predictor = program.predictor(values, Device(ctx or mx.cpu()))
+        seen = [
+            Seen([], predictor.run(batch, derive_seed(0, "evaluation", number)).outputs, batch.axes, batch.rows)
+            for number, batch in enumerate(checked_batches(feed, program.inputs))
+        ]
+        return self._predictions(program, seen, raw)
+
+    def score(
+        self, X: Any, y: Any = None, *, eval_metric: Any = None, batch_size: int = 128, layout: str = "auto"
+    ) -> dict[str, float]:
+        """{metric name: value}, over each row once."""
+        feed = self._open(X, y, self.schema, batch_size=batch_size, layout=layout)
+        program, values = self._prepare(feed, None, labelled=True)
+        tally, predictor = Tally(eval_metric, program), program.predictor(values, Device())
+        for number, batch in enumerate(checked_batches(feed, program.inputs)):
+            outcome = predictor.run(batch, derive_seed(0, "evaluation", number))
+            tally.add([tally.meter.sums(batch, outcome)], [Seen.of(batch, outcome, tally.meter)])
+        return tally.totals()
+
+    def save(self, prefix: str | os.PathLike[str], epoch: int = 0) -> None:
+        """Write `prefix-symbol.json` and `prefix-0000.params`, as MXNet does."""
+        check_count("epoch", epoch, 0)
+        symbol = self.symbol
+        groups = {"arg": self.arg_params, "aux": self.aux_params}
+        if not any(groups.values()):
+            raise InputError("the model has no values to save yet. Train it first.")
+        names = self._saved_names(symbol, [(kind, name) for kind, group in groups.items() for name in group])
+        params = {names[name]: value for group in groups.values() for name, value in group.items() if name in names}
+        base = os.path.expanduser(prefix)
+        try:
+            Path(base).parent.mkdir(parents=True, exist_ok=True)
+            if symbol is not None:
+                _replace(f"{base}-symbol.json", lambda path: symbol.save(path, remove_amp_cast=False))
+            _replace(f"{base}-{epoch:04d}.params", lambda path: mx.nd.save(path, params))
+            if (schema := self.schema) and schema != Schema():
+                _replace(f"{base}-schema.json", lambda path: Path(path).write_text(schema.to_json(), "utf-8"))
+            else:
+                Path(f"{base}-schema.json").unlink(missing_ok=True)
+        except (OSError, mx.MXNetError) as error:
+            raise InputError(f"cannot save the model as {prefix}: {gist(error)}") from error
+
+    @classmethod
+    def load(cls, prefix: str | os.PathLike[str], epoch: int | None = None, **options: Any) -> "Model":
+        """What `save` or plain MXNet wrote. Without `epoch`, the newest. `options` are the constructor's."""
+        base = os.path.expanduser(prefix)
+        symbol, epochs = load_symbol(f"{base}-symbol.json"), saved_epochs(base)
+        if not epochs or epoch not in (None, *epochs):
+            wanted = "NNNN" if epoch is None else f"{epoch:04d}"
+            raise InputError(f"there is no {base}-{wanted}.params. The saved epochs are: {listing(epochs) or 'none'}.")
+        path = f"{base}-{epochs[-1] if epoch is None else epoch:04d}.params"
+        try:
+            saved = mx.nd.load(path)
+        except mx.MXNetError as error:
+            raise InputError(f"cannot read {path}, which may be truncated: {gist(error)}") from error
+        if not isinstance(saved, dict):
+            raise InputError(f"{path} holds arrays without names, so it is no model's parameters")
+        groups: dict[str, Any] = {"arg_params": {}, "aux_params": {}}
+        aux = set(symbol.list_auxiliary_states())
+        for key, value in saved.items():
+            name = re.sub("^(arg|aux):", "", key)
+            groups["aux_params" if name in aux else "arg_params"][name] = value
+        model = cls(symbol, **(groups | options))
+        if os.path.exists(f"{base}-schema.json"):
+            model.schema = Schema.from_json(Path(f"{base}-schema.json").read_text("utf-8"), f"{base}-schema.json")
+        return model
+
+    # The rest is shared with Trainer, which does the same over its workers.
+
+    def _open(self, X: Any, y: Any, schema: Schema | None, **how: Any) -> Feed:
+        self._net.use_bucket(getattr(X, "default_bucket_key", None))
+        return open_feed(X, y, self._net.signature, schema, **how)
+
+    def _prepare(self, feed: Feed, seed: int | None, *, labelled: bool = False) -> tuple[Program, list[np.ndarray]]:
+        sample = feed.sample()
+        if labelled:
+            require_labels(feed, self._net.signature.labels or (), self._net.options.loss)
+        program, values = self._net.prepare(sample, seed)
+        if isinstance(feed, RowFeed):
+            feed.check(program.inputs)
+        return program, values
+
+    def _with_values(self, program: Program, values: Iterable[np.ndarray], schema: Schema | None) -> "Model":
+        model = copy.copy(self)
+        model._net, model.schema = self._net.with_values(program.layout, values), schema
+        return model
+
+    def _saved_names(self, symbol: Any, parameters: Sequence[tuple[str, str]]) -> dict[str, str]:
+        """Each parameter's key in a .params file. A Block with no symbol gets those of `save_parameters`."""
+        if symbol is None:
+            return quirks.structural_names(self.net)
+        used = set(symbol.list_inputs())
+        return {name: f"{kind}:{name}" for kind, name in parameters if name in used}
+
+    def _for_prediction(self, X: Any, batch_size: int, layout: str) -> tuple[Feed, Program, list[np.ndarray]]:
+        def attempt(layout: str) -> tuple[Feed, Program, list[np.ndarray]]:
+            feed = self._open(X, None, self.schema, batch_size=batch_size, layout=layout, labelled=False)
+            return feed, *self._prepare(feed, None)
+
+        try:
+            return attempt(layout)
+        except InputError as as_rows:
+            if layout != "auto" or getattr(X, "ndim", 0) < 2:
+                raise
+            try:
+                return attempt("colmajor")
+            except InputError:
+                raise as_rows from None
+
+    def _predictions(self, program: Program, seen: Sequence[Seen], raw: bool) -> Any:
+        rows, axis = [each.rows for each in seen], seen[0].axes[0]
+        try:
+            outputs = [join_rows(arrays, rows, axis) for arrays in zip(*(each.outputs for each in seen))]
+        except ValueError as error:
+            raise InputError(f"the batches' outputs differ in shape; predict one shape at a time ({error})") from error
+        if self.classes and not raw:
+            scores, target = outputs[0].reshape(len(outputs[0]), -1), program.targets[0]
+            picked = scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > (0 if target.logits else 0.5)
+            if picked.max() < len(self.classes):
+                outputs[0] = np.array(self.classes)[picked.astype(int)]
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
+def require_labels(feed: Feed, wanted: Sequence[Any], loss: Any) -> None:
+    if not feed.sample().label_names and (wanted or loss is not None):
+        names = listing(getattr(each, "name", each) for each in wanted) or "a label for its loss"
+        raise InputError(
+            f"the data have no labels, but the network needs {names}. Pass y, or batches of (data, label)."
+        )
+
+
+def load_symbol(path: str) -> Any:
+    try:
+        with hushed():
+            return mx.sym.load_json(Path(path).read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, mx.MXNetError) as error:
+        raise InputError(f"cannot read the symbol {path}: {gist(error)[:300]}") from error
+
+
+def saved_epochs(prefix: str) -> list[int]:
+    found = (re.fullmatch(r"-(\d{4,})\.params", path[len(prefix) :]) for path in glob.glob(f"{glob.escape(prefix)}-*"))
+    return sorted(int(match[1]) for match in found if match)
+
+
+def _replace(path: str, write: Any) -> None:
+    """A failed write leaves the file that was there."""
+    partial = f"{path}.partial"
+    try:
+        write(partial)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)

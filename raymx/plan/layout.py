@@ -1,0 +1,116 @@
+"""Where each tensor lies in the flat buffers, and which server owns which part of it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+BLOCK = 2048  # Norms add up blocks of this many values, and shards are cut on their edges.
+_ALIGN = 64
+
+Kind = Literal["dense", "sparse", "aux", "fixed"]
+Split = Literal["anywhere", "tensors", "never"]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A parameter or an aux state. Its *key* is its place in the Layout.
+
+    "dense" and "sparse" name its gradient; an "aux" tensor is changed by the pass itself; a "fixed" one by nothing.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    kind: Kind
+    saved_as: Literal["arg", "aux"] = "arg"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Piece(NamedTuple):
+    key: int
+    start: int
+    stop: int
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGN) * _ALIGN
+
+
+class Layout:
+    """The weights are one buffer of bytes. A gradient is one flat array: dense gradients, then the change of aux."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = tuple(tensors)
+        self.offsets: list[int] = []
+        self.nbytes = 0
+        for tensor in tensors:
+            self.offsets.append(self.nbytes)
+            self.nbytes += _aligned(tensor.size * np.dtype(tensor.dtype).itemsize)
+        # float16 gradients are widened, so that their sum cannot overflow.
+        self.gradient_dtype = "float64" if any(tensor.dtype == "float64" for tensor in tensors) else "float32"
+        self.gradient_offsets: dict[int, int] = {}
+        self.gradient_size = self.dense_size = 0
+        for key in self.keys("dense", "aux"):
+            self.gradient_offsets[key] = self.gradient_size
+            self.gradient_size += _aligned(tensors[key].size)
+            if tensors[key].kind == "dense":
+                self.dense_size = self.gradient_size
+
+    def keys(self, *kinds: Kind) -> list[int]:
+        return [key for kind in kinds for key, tensor in enumerate(self.tensors) if tensor.kind == kind]
+
+    def value(self, weights: np.ndarray, key: int) -> np.ndarray:
+        tensor = self.tensors[key]
+        return np.ndarray(tensor.shape, tensor.dtype, weights.data, self.offsets[key])
+
+    def values(self, weights: np.ndarray) -> list[np.ndarray]:
+        return [self.value(weights, key) for key in range(len(self.tensors))]
+
+    def piece(self, weights: np.ndarray, piece: Piece) -> np.ndarray:
+        return self.value(weights, piece.key).reshape(-1)[piece.start : piece.stop]
+
+    def gradient(self, flat: np.ndarray, key: int) -> np.ndarray:
+        tensor, offset = self.tensors[key], self.gradient_offsets[key]
+        return flat[offset : offset + tensor.size].reshape(tensor.shape)
+
+
+class Shard:
+    """The pieces that one server owns. Their gradients are one run of the flat array, `span`."""
+
+    def __init__(self, layout: Layout, pieces: Sequence[Piece]) -> None:
+        self.pieces = list(pieces)
+        self.moving = [piece for piece in pieces if piece.key in layout.gradient_offsets]
+        self.sparse = [piece.key for piece in pieces if layout.tensors[piece.key].kind == "sparse"]
+        starts = [layout.gradient_offsets[piece.key] + piece.start for piece in self.moving]
+        stop = starts[-1] + self.moving[-1].stop - self.moving[-1].start if starts else 0
+        self.span = slice(starts[0] if starts else 0, stop)
+        self.starts = [start - self.span.start for start in starts]  # Of each moving piece, within the span.
+        self.size = stop - self.span.start
+        self.dense_size = max(0, min(stop, layout.dense_size) - self.span.start)
+
+
+def cut_shards(layout: Layout, servers: int, split: Split) -> list[Shard]:
+    """Even shards, as far as the optimizer lets tensors be cut and parted."""
+    pieces: list[list[Piece]] = [[] for _ in range(servers)]
+    owners = 1 if split == "never" else servers
+    moving = layout.keys("dense", "aux")
+    quota, done = sum(layout.tensors[key].size for key in moving) / owners, 0
+    for key in moving:
+        tensor, start = layout.tensors[key], 0
+        while start < tensor.size:
+            stop = tensor.size
+            cut = split == "anywhere" and tensor.dtype == layout.gradient_dtype
+            owner = min(owners - 1, int((done + (0 if cut else stop / 2)) / quota))
+            if cut and owner < owners - 1:
+                stop = min(stop, start + BLOCK * max(1, math.ceil(((owner + 1) * quota - done) / BLOCK)))
+            pieces[owner].append(Piece(key, start, stop))
+            done, start = done + stop - start, stop
+    for turn, key in enumerate(layout.keys("sparse", "fixed")):
+        pieces[turn % owners].append(Piece(key, 0, layout.tensors[key].size))
+    return [Shard(layout, owned) for owned in pieces]

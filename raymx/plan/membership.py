@@ -1,0 +1,135 @@
+"""Who should run where, and what a loss means."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Role = Literal["worker", "server"]
+SLOWEST_START_S = 60.0
+_SLOWEST_LOAD_S = 30.0  # Loading libraries can hold the GIL, and with it the heartbeat.
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    slots: int  # Workers that it could hold.
+    free: int  # Of those, how many nobody uses. Ray's figure lags, so it is only a preference.
+    draining: bool = False
+    suspect: bool = False  # All our members there were lost, and Ray may not know yet that it is dead.
+
+
+class Seat(NamedTuple):
+    name: str
+    role: Role
+    node_id: str
+    started: bool
+
+
+@dataclass
+class Staffing:
+    start: list[tuple[Role, str]] = field(default_factory=list)
+    retire: dict[str, str] = field(default_factory=dict)  # Name and reason.
+
+
+def staff(nodes: Sequence[Node], seats: Sequence[Seat], workers: int | None, servers: int | None) -> Staffing:
+    """What to start and to retire, to have `workers` (None: all that fit) and `servers` (None: one for each node)."""
+    plan = Staffing()
+    usable = {node.id: node for node in nodes if not node.draining}
+    for seat in seats:
+        if seat.node_id not in usable:
+            plan.retire[seat.name] = "its node is being drained"
+    staying = [seat for seat in seats if seat.name not in plan.retire]
+    placed = _staff_workers(plan, usable, [seat for seat in staying if seat.role == "worker"], workers)
+    hosts = [node.id for node in usable.values() if placed[node.id]]
+    hosts = [host for host in hosts if not usable[host].suspect] or hosts
+    if hosts:
+        _staff_servers(plan, usable, [seat for seat in staying if seat.role == "server"], hosts, servers)
+    return plan
+
+
+def _staff_workers(plan: Staffing, nodes: Mapping[str, Node], seats: list[Seat], most: int | None) -> Counter[str]:
+    seats = sorted(seats, key=lambda seat: not seat.started)
+    for seat in seats[len(seats) if most is None else most :]:
+        plan.retire[seat.name] = "the run was resized"
+    seats = seats[:most]
+    placed = Counter(seat.node_id for seat in seats)
+    free = {node.id: node.free for node in nodes.values()}
+    for seat in seats:
+        free[seat.node_id] -= not seat.started
+
+    def best() -> Node | None:
+        roomy = [node for node in nodes.values() if placed[node.id] < node.slots]
+        return min(roomy, key=lambda node: (node.suspect, free[node.id] <= 0, -placed[node.id]), default=None)
+
+    def start(node: Node) -> None:
+        plan.start.append(("worker", node.id))
+        placed[node.id] += 1
+        free[node.id] -= 1
+
+    while (most is None or placed.total() < most) and (node := best()):
+        start(node)
+    for seat in seats:
+        if not seat.started and nodes[seat.node_id].suspect and (node := best()) and not node.suspect:
+            plan.retire[seat.name] = "its node seems dead"
+            placed[seat.node_id] -= 1
+            start(node)
+    return placed
+
+
+def _staff_servers(
+    plan: Staffing, nodes: Mapping[str, Node], seats: list[Seat], hosts: list[str], count: int | None
+) -> None:
+    wanted = Counter(hosts[turn % len(hosts)] for turn in range(count or len(hosts)))
+    misplaced = []
+    for seat in seats:
+        if wanted[seat.node_id] > 0:
+            wanted[seat.node_id] -= 1
+        else:
+            misplaced.append(seat)
+    missing = list(wanted.elements())
+    for seat in misplaced:
+        if count and missing and seat.node_id in hosts and not nodes[seat.node_id].suspect:
+            missing.pop()  # Moving it would cost more than it gains.
+        else:
+            plan.retire[seat.name] = "its node has no workers"
+    plan.start += [("server", host) for host in missing]
+
+
+def choose_homes(workers: Mapping[str, str], servers: Mapping[str, str]) -> dict[str, str]:
+    """Each worker's home: a server on its node if there is one. Both arguments map names to nodes."""
+    homes = {}
+    for node_id in dict.fromkeys(workers.values()):
+        here = [name for name in workers if workers[name] == node_id]
+        near = [name for name in servers if servers[name] == node_id]
+        if not near:
+            guests = Counter(homes.values())
+            near = [min(servers, key=guests.__getitem__)]
+        homes |= {name: near[place * len(near) // len(here)] for place, name in enumerate(here)}
+    return homes
+
+
+def cause_of_death(
+    *, silent_s: float, busy_s: float, loaded: bool, timeout_s: float, step_timeout_s: float | None
+) -> str | None:
+    """Why a member that has said hello counts as dead, or None while it does not."""
+    if silent_s > (timeout_s if loaded else max(timeout_s, _SLOWEST_LOAD_S)):
+        return f"no heartbeat for {silent_s:.1f} s (timeout_s={timeout_s:g})"
+    if loaded and step_timeout_s is not None and busy_s > step_timeout_s:
+        return f"stuck for {busy_s:.1f} s (step_timeout_s={step_timeout_s:g})"
+    return None
+
+
+class Death(NamedTuple):
+    """One of the deaths since the run last moved."""
+
+    forebears: int  # How many died in a row, each the replacement of the last, before this member was started.
+    generation: int
+
+
+def is_hopeless(deaths: Sequence[Death]) -> bool:
+    """Whether the work in hand kills whoever takes it up.
+
+    Any number of members may die together by bad luck; not so their replacements, again and again.
+    """
+    return any(death.forebears >= 3 for death in deaths) or len({death.generation for death in deaths}) >= 32

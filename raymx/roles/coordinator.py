@@ -1,0 +1,315 @@
+"""One step and its recovery.
+
+`submit` deals a batch out, `gather` waits until every server has every slice, and `commit` is the one point at which
+the step becomes final. Anything before that may be disrupted, and is then simply done again.
+"""
+
+import contextlib
+import itertools
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from raymx import events
+from raymx import messages as m
+from raymx.engine.program import valid_shares
+from raymx.plan.layout import cut_shards
+from raymx.plan.rows import derive_seed
+from raymx.roles.crew import Crew, Disrupted
+from raymx.roles.dealer import Dealer
+from raymx.roles.fleet import Fleet
+from raymx.roles.job import ServerJob, WorkerJob
+from raymx.roles.keeper import Keeper, Logged
+from raymx.roles.roster import Entry, Roster
+from raymx.roles.work import Attempt, Work
+from raymx.settings import Workers
+from raymx.snapshot import Snapshot
+from raymx.wire.packet import Packet
+
+T = TypeVar("T")
+_EVALUATIONS_AHEAD = 2  # For each worker.
+
+
+@dataclass(frozen=True)
+class Job:
+    server: ServerJob
+    worker: WorkerJob
+    seed: int
+    clip_global_norm: float | None
+
+
+class Coordinator:
+    def __init__(
+        self, fleet: Fleet, workers: Workers, servers: int | None, emit: Callable[[events.Event], None]
+    ) -> None:
+        self.fleet, self.roster, self.dealer = fleet, Roster(fleet, workers, servers), Dealer(workers)
+        self.crew = Crew(self.roster, emit, lambda: self.step)
+        self.crew.handlers = {m.Report: self._on_report, m.Ready: self._on_ready, m.Snapped: self._on_snapped}
+        self.step = 0  # Steps committed.
+        self.pending: list[Attempt] = []  # Submitted, and not yet committed.
+        self._numbers = itertools.count(1)
+        self._attempts: dict[int, Attempt] = {}  # By ticket, those of this generation.
+        self._holders: tuple[Entry, ...] = ()  # The servers that hold the state...
+        self._held = 0  # ...as it was after this step. It is behind `step` during a replay.
+        self._replayed = 0
+        self._job_number = 0
+
+    def load(self, job: Job, state: Snapshot) -> None:
+        self.unload()
+        self._job, self._job_number, _ = job, next(self._numbers), next(self._numbers)
+        self.fleet.share(self._job_number, job.server, "server")
+        self.fleet.share(self._job_number + 1, job.worker, "worker")
+        self.keeper = Keeper(self.fleet, state, lambda: next(self._numbers))
+        self.step, self._holders, self.crew.usual_s = state.step, (), None
+        self.fleet.request(self.roster.workers.most)
+        self.roster.load(self._job_number)
+
+    def unload(self) -> None:
+        if self._job_number:
+            self.fleet.unshare(self._job_number)
+            self.fleet.unshare(self._job_number + 1)
+            self.fleet.withdraw()
+        self._job_number, self.crew.gives_up = 0, lambda: False
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Forget the work that is not committed."""
+        self.pending.clear()
+        self.crew.is_whole = False
+
+    def resize(self, workers: Workers) -> None:
+        self.roster.workers = workers
+        if self._job_number:
+            self.fleet.request(workers.most)
+            self.roster.tend()
+        self.dealer.resize(workers)
+        self.crew.expect_anew()
+
+    @contextlib.contextmanager
+    def sharing(self, value: Any) -> Iterator[int]:
+        """Keep something on the workers' shelves for a while, under the key that this gives."""
+        key = next(self._numbers)
+        self.fleet.share(key, value, "worker")
+        try:
+            yield key
+        finally:
+            self.fleet.unshare(key)
+
+    # A step.
+
+    def submit(self, work: Work) -> None:
+        self.pending.append(Attempt(work))
+        if self.crew.is_current:
+            self._deal_pending()
+
+    def gather(self) -> Attempt:
+        """The first pending attempt to be complete. Commit it before anything else."""
+
+        def complete() -> Attempt | None:
+            return next((each for each in self._attempts.values() if each.is_complete and each in self.pending), None)
+
+        def once() -> Attempt | None:
+            if self.crew.is_current:
+                self._deal_pending()
+            self.crew.wait(complete, f"step {self.step + 1}")
+            return complete()
+
+        return self._despite_losses(once, f"step {self.step + 1}")  # type: ignore[return-value]
+
+    def commit(self, attempt: Attempt, learning_rate: float, rescale: float) -> None:
+        self.pending.remove(attempt)
+        assert attempt.cuts
+        self.keeper.record(Logged(attempt.work, attempt.cuts, learning_rate, rescale))
+        self.step += 1
+        self._apply(attempt, learning_rate, rescale)
+        self.roster.moved()
+        self.dealer.observe(attempt)
+
+    def _apply(self, attempt: Attempt, learning_rate: float, rescale: float) -> None:
+        del self._attempts[attempt.ticket]
+        skip, limit = not attempt.is_finite, self._job.clip_global_norm
+        if limit is not None and not skip and (norm := attempt.norm * abs(rescale)) > limit:
+            rescale *= limit / norm
+        self._held += 1
+        commit = m.Commit(attempt.generation, attempt.ticket, self._held, skip, learning_rate, rescale, attempt.idle)
+        for server in self._holders:
+            self.fleet.net.send(server.name, commit)
+        self._consider_snapshot()
+
+    # Recovery.
+
+    def _despite_losses(self, action: Callable[[], T], doing: str) -> T:
+        while True:
+            with contextlib.suppress(Disrupted):
+                # A join waits for the work that is under way; a loss does not.
+                while not (self.crew.is_current or (self.crew.is_whole and self._attempts)):
+                    self._regroup(doing)
+                return action()
+
+    def assemble(self) -> None:
+        self._despite_losses(lambda: None, "starting up")
+
+    def _regroup(self, doing: str) -> None:
+        """Form a generation of whoever is there, and bring it to the last commit."""
+        crew, roster = self.crew, self.roster
+        crew.is_whole, self._attempts = False, {}
+        if crew.is_short():
+            self._secure()
+            crew.dismiss(self._holders)
+        crew.await_members(doing)
+        if roster.lineup.servers != self._holders:
+            self._secure()
+        if crew.is_short():
+            return
+        if restoring := roster.lineup.servers != self._holders:
+            self.keeper.abandon()
+            self._holders, self._held = roster.lineup.servers, self.keeper.latest.step
+        shards = cut_shards(self._job.server.layout, len(self._holders), self._job.server.recipe.split)
+        crew.open(self._held, lambda at: self.keeper.latest.share(shards[at].pieces) if restoring else (None, []))
+        crew.dismiss(crew.lineup.servers)
+        crew.attach()
+        self.dealer.seat(crew.lineup.workers, len(roster.starting("worker")))
+        while self._held < self.step:
+            self._replay(self.keeper.after(self._held))
+        crew.is_whole, replayed, self._replayed = True, self._replayed, 0
+        crew.announce(replayed)
+
+    def _replay(self, logged: Logged) -> None:
+        attempt = Attempt(logged.work, logged.cuts)
+        self._deal(attempt, None)
+        self.crew.wait(lambda: attempt.is_complete, f"the replay of step {self._held + 1}")
+        self._apply(attempt, logged.learning_rate, logged.rescale)
+        self._replayed += 1
+
+    @property
+    def _is_held(self) -> bool:
+        return bool(self._holders) and self._held == self.step and all(map(self.crew.is_alive, self._holders))
+
+    def _secure(self) -> None:
+        """Take a snapshot now if the servers can give one, so that nothing needs replaying should they go."""
+        if self._is_held and self.keeper.latest.step < self.step:
+            self.request_snapshot(lambda snapshot: None)
+            self.crew.wait(lambda: self.keeper.latest.step == self.step, "a snapshot")
+
+    def _consider_snapshot(self) -> None:
+        self.keeper.consider(self._held, [server.name for server in self._holders])
+
+    def request_snapshot(self, receiver: Callable[[Snapshot], None]) -> None:
+        """Have the state after this step given to `receiver`, in the course of some later wait."""
+        self.keeper.want(self.step, receiver)
+        if self._is_held:
+            self._consider_snapshot()
+
+    def await_snapshots(self) -> None:
+        if self.keeper.is_wanted:
+            self._despite_losses(lambda: self.crew.wait(lambda: not self.keeper.is_wanted, "a snapshot"), "a snapshot")
+
+    def state(self) -> Snapshot:
+        """The state after the last commit."""
+        while self.keeper.latest.step < self.step:
+            with contextlib.suppress(Disrupted):
+                self._secure() if self._is_held else self._regroup(f"step {self.step}")
+        return self.keeper.latest
+
+    def salvage(self) -> Snapshot:
+        """The newest state that can be had without replaying or waiting for members."""
+        for _ in range(3):
+            with contextlib.suppress(Exception):
+                self._secure()
+        return self.keeper.latest
+
+    # Dealing.
+
+    def _deal_pending(self) -> None:
+        busy = {name for attempt in self.pending if attempt.ticket in self._attempts for name in attempt.hands}
+        free = deque(worker for worker in self.crew.lineup.workers if worker.name not in busy)
+        for attempt in self.pending:
+            if attempt.ticket not in self._attempts and (free or not self._job.worker.is_async):
+                attempt.cuts = None
+                self._deal(attempt, free.popleft() if self._job.worker.is_async else None)
+
+    def _deal(self, attempt: Attempt, alone: Entry | None) -> None:
+        work = attempt.work
+        cuts = attempt.cuts = attempt.cuts or self.dealer.cut(work.rows, alone=alone is not None)
+        slices = [
+            m.Slice(
+                index,
+                work.start + rows.start,
+                work.start + rows.stop,
+                derive_seed(self._job.seed, "slice", work.number, index),
+                len(rows) / work.rows,
+            )
+            for index, rows in enumerate(cuts)
+        ]
+        hands = {alone: range(len(slices))} if alone else self.dealer.deal(len(slices))
+        for worker in [alone] if alone else self.crew.lineup.workers:
+            worker.rows = sum(len(cuts[index]) for index in hands.get(worker, ()))
+        attempt.hands = {worker.name: slices[hand.start : hand.stop] for worker, hand in hands.items()}
+        attempt.counting, attempt.servers = "valid" in self._job.worker.program.weightings, len(self._holders)
+        self._order(attempt)
+
+    def _open(self, attempt: Attempt) -> tuple[int, int, int, int | None, int]:
+        attempt.generation, attempt.ticket = self.roster.generation, next(self._numbers)
+        attempt.dealt_at, attempt.reports, attempt.readies = self._held, {}, {}
+        self._attempts[attempt.ticket] = attempt
+        return attempt.generation, attempt.ticket, self._held, attempt.work.source, attempt.work.lap
+
+    def _order(self, attempt: Attempt) -> None:
+        head, homes, at_home = self._open(attempt), self.crew.homes, Counter[str]()
+        for name, hand in attempt.hands.items():
+            at_home[homes[name]] += len(hand)
+        total = at_home.total()
+        for name, hand in attempt.hands.items():
+            train = m.Train(*head, hand, total, at_home[homes[name]], attempt.work.monitored, attempt.work.profiled)
+            self.fleet.net.send(name, m.Count(*head, hand) if attempt.counting else train, attempt.work.payload(hand))
+
+    def _on_report(self, message: m.Report, packet: Packet) -> None:
+        if not (attempt := self._attempts.get(message.ticket)):
+            return
+        attempt.reports[packet.sender] = packet
+        if attempt.counting and len(attempt.reports) == len(attempt.hands):
+            scales = iter(valid_shares(attempt.sums))
+            for hand in attempt.hands.values():
+                hand[:] = [msgspec.structs.replace(each, scales=next(scales)) for each in hand]
+            attempt.counting = False
+            self._order(self._attempts.pop(attempt.ticket))
+
+    def _on_ready(self, message: m.Ready, packet: Packet) -> None:
+        if attempt := self._attempts.get(message.ticket):
+            attempt.readies[packet.sender] = packet
+
+    def _on_snapped(self, message: m.Snapped, packet: Packet) -> None:
+        self.keeper.on_snapped(message, packet)
+
+    # Evaluation.
+
+    def evaluate(self, batches: Iterator[Work], meter: int | None) -> Iterator[Attempt]:
+        """Each batch's finished attempt, in order, on the weights after the last commit."""
+        evaluation, window = next(self._numbers), deque[Attempt]()
+
+        def first_done() -> Attempt | None:
+            workers = self.crew.lineup.workers
+            window.extend(
+                map(Attempt, itertools.islice(batches, max(0, _EVALUATIONS_AHEAD * len(workers) - len(window))))
+            )
+            for attempt in window:
+                if attempt.ticket not in self._attempts and not attempt.is_complete:
+                    work = attempt.work
+                    hand = [m.Slice(0, work.start, work.stop, derive_seed(0, "evaluation", work.number), 1.0)]
+                    attempt.hands = {workers[work.number % len(workers)].name: hand}
+                    order = m.Evaluate(*self._open(attempt), hand, evaluation, meter)
+                    self.fleet.net.send(*attempt.hands, order, work.payload(hand))  # type: ignore[call-arg]
+            self.crew.wait(lambda: not window or window[0].is_complete, "an evaluation")
+            return window.popleft() if window else None
+
+        try:
+            while done := self._despite_losses(first_done, f"the evaluation after step {self.step}"):
+                self._attempts.pop(done.ticket, None)
+                self.roster.moved()
+                yield done
+        finally:
+            for attempt in window:
+                self._attempts.pop(attempt.ticket, None)

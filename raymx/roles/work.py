@@ -1,0 +1,100 @@
+"""A batch to be trained on or evaluated, and one attempt at it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raymx import messages as m
+from raymx.batch import Batch, is_sparse
+from raymx.wire.packet import Packet, disclose, enclose
+
+
+@dataclass(frozen=True)
+class Work:
+    """Positions `start` to `stop` of pass `lap` over the shared `source`, or else an iterator's `batch`."""
+
+    number: int  # Its random seeds follow from this.
+    start: int
+    stop: int
+    source: int | None = None
+    lap: int = 0
+    batch: Batch | None = None
+    monitored: bool = False
+    profiled: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def nbytes(self) -> int:
+        arrays = self.batch.arrays if self.batch else ()
+        return sum(3 * array.data.nbytes if is_sparse(array) else array.nbytes for array in arrays)
+
+    def payload(self, slices: Sequence[m.Slice]) -> list[np.ndarray]:
+        if self.batch is None:
+            return []
+        return enclose([self.batch.pick(slice(each.start, each.stop)) for each in slices])
+
+
+class Extras(NamedTuple):
+    """What comes along with a Report, where it is wanted."""
+
+    seen: list[Any]  # For each slice, its labels and outputs.
+    monitored: list[tuple[str, str]]
+    profiles: dict[str, list[dict[str, Any]]]
+
+
+@dataclass(eq=False)
+class Attempt:
+    """It lasts for one generation. In the next, the same work is dealt out afresh."""
+
+    work: Work
+    cuts: list[range] | None = None  # Fixed in a replay.
+    generation: int = 0
+    ticket: int = 0
+    dealt_at: int = 0  # The step whose weights it is computed on.
+    counting: bool = False
+    hands: dict[str, list[m.Slice]] = field(default_factory=dict)  # By worker, in the order of the slices.
+    reports: dict[str, Packet] = field(default_factory=dict)
+    readies: dict[str, Packet] = field(default_factory=dict)
+    servers: int = 0
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.hands) and len(self.reports) == len(self.hands) and len(self.readies) == self.servers
+
+    @property
+    def sums(self) -> list[list[float]]:
+        return [sums for name in self.hands for sums in self.reports[name].message.sums]
+
+    @property
+    def extras(self) -> Extras:
+        joined = Extras([], [], {})
+        for arrays in filter(None, (self.reports[name].arrays for name in self.hands)):
+            seen, monitored, profiles = disclose(arrays)
+            joined.seen.extend(seen)
+            joined.monitored.extend(monitored)
+            joined.profiles.update(profiles)
+        return joined
+
+    @property
+    def idle(self) -> list[int]:
+        first, *others = (packet.message.idle for packet in self.reports.values())
+        return sorted(set(first).intersection(*others)) if first else []
+
+    @property
+    def is_finite(self) -> bool:
+        return all(packet.message.finite for packet in self.readies.values())
+
+    @property
+    def norm(self) -> float:
+        """fsum rounds once, so the order in which the servers answered cannot matter."""
+        return math.sqrt(math.fsum(term for packet in self.readies.values() for term in packet.arrays[0].tolist()))
+
+    def spans(self) -> dict[str, dict[str, float]]:
+        spans = {name: {"data": p.message.data_s, "compute": p.message.compute_s} for name, p in self.reports.items()}
+        return spans | {name: {"update": packet.message.busy_s} for name, packet in self.readies.items()}

@@ -1,0 +1,198 @@
+"""A worker: it loads the rows of its slices, runs them, adds up what it can, and pushes to its home server."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from raymx import messages as m
+from raymx.batch import Batch
+from raymx.engine.gradients import Part, add_sparse, sparse_to_arrays
+from raymx.engine.metrics import Seen
+from raymx.engine.profiler import profiled
+from raymx.engine.program import Outcome, Predictor, Runner
+from raymx.messages import COORDINATOR
+from raymx.plan.tree import are_siblings
+from raymx.roles.job import Shelf, WorkerJob
+from raymx.roles.member import Member
+from raymx.roles.transit import Transit
+from raymx.roles.work import Extras
+from raymx.wire.packet import Network, Packet, disclose, enclose
+from raymx.wire.segment import Segment
+
+
+class Worker(Member):
+    def __init__(self, net: Network, shelf: Shelf) -> None:
+        super().__init__(net, shelf)
+        self.handlers |= dict.fromkeys((m.Train, m.Count, m.Evaluate), self._on_order)
+        self.handlers |= {
+            m.Attach: self._on_attach,
+            m.Weights: self._on_weights,
+            m.Update: self._on_update,
+            m.Closed: self._on_closed,
+        }
+        net.landing = self._landing
+        self._home = ""
+        self._orders: deque[tuple[m.Order, list[Batch], float]] = deque()
+
+    def load(self, job: int) -> None:
+        self._orders.clear()
+        self._runner: Runner | None = None
+        self._predictor: tuple[int, Predictor] | None = None
+        self._job: WorkerJob = self.shelf.get(job + 1)
+        self._layout = self._job.program.layout
+        self._transit = Transit(self._layout, self._job.split, self._job.compression)
+        self._segments: list[Segment] = []  # The executors write to the first; the others hold sums of slices.
+        self._buffers: list[np.ndarray] = []
+        self._weights: np.ndarray | None = None
+        self._ahead: dict[tuple[int | None, int, int, int], Batch] = {}
+        self._monitor = mx.monitor.Monitor(1, **self._job.monitor) if self._job.monitor else None
+
+    def _on_attach(self, message: m.Attach, packet: Packet) -> None:
+        self.net.abandon_landings()
+        self.net.introduce(message.home)
+        if message.home.name != self._home or self._weights is None:
+            # Another home has another buffer: the old one's may yet be written to, should it wake up.
+            self._home, self._runner, self._weights = message.home.name, None, None
+            if not self.net.is_near(self._home):
+                self._weights = np.zeros(self._layout.nbytes, np.uint8)
+                self._transit.use(self._weights)
+        self.generation, self._step, self._lent = message.generation, -1, 0
+        self._residual: np.ndarray | None = None
+        self._orders.clear()
+        self.net.send(self._home, m.Pull(self.generation))
+
+    def _landing(self, message: m.Message) -> list[np.ndarray]:
+        current = isinstance(message, m.Update) and message.generation == self.generation
+        return self._transit.landing(message) if current else []  # type: ignore[arg-type]
+
+    def _on_update(self, message: m.Update, packet: Packet) -> None:
+        if message.generation == self.generation:
+            self._transit.absorb(message, packet.arrays)
+
+    def _on_weights(self, message: m.Weights, packet: Packet) -> None:
+        if message.generation == self.generation:
+            if self._weights is None:
+                self._weights = packet.segments[0].bytes
+            self._step = message.step
+            self._work()
+
+    def _on_closed(self, message: m.Closed, packet: Packet) -> None:
+        if packet.sender == self._home:
+            self.net.send(COORDINATOR, m.Unreachable(self.generation, self._home))
+
+    def _on_order(self, order: m.Order, packet: Packet) -> None:
+        """The rows are loaded at once, while the servers may still be updating."""
+        if order.generation == self.generation:
+            began = time.perf_counter()
+            batches = disclose(packet.arrays) if order.source is None else self._load(order, 0)
+            self._orders.append((order, batches, time.perf_counter() - began))
+            self._work()
+
+    def _load(self, order: Any, shift: int) -> list[Batch]:
+        feed, spans = self.shelf.get(order.source), [(each.start + shift, each.stop + shift) for each in order.slices]
+        keys = [(order.source, order.epoch, *span) for span in spans if span[1] <= feed.rows]
+        batches = [self._ahead.get(key) or feed.load(*key[1:]) for key in keys]
+        self._ahead = dict(zip(keys, batches)) if shift else {}
+        return batches
+
+    def _work(self) -> None:
+        while self._orders and self._orders[0][0].step <= self._step:
+            order, batches, data_s = self._orders.popleft()
+            began = time.perf_counter()
+            if isinstance(order, m.Train):
+                sums, idle, extras = self._train(order, batches)
+            elif isinstance(order, m.Evaluate):
+                sums, idle, extras = self._evaluate(order, batches[0])
+            else:
+                runner = self._refreshed_runner()
+                sums, idle, extras = (
+                    [runner.count(batch, each.seed) for each, batch in zip(order.slices, batches)],
+                    [],
+                    None,
+                )
+            report = m.Report(self.generation, order.ticket, sums, idle, data_s, time.perf_counter() - began)
+            self.net.send(COORDINATOR, report, enclose(extras) if extras and any(extras) else ())
+            if isinstance(order, m.Train) and order.source is not None and not self._job.is_async:
+                feed = self.shelf.get(order.source)
+                if feed.is_slow:  # Our part of the next batch will most likely be the same.
+                    self._load(order, feed.batch_size)
+
+    def _buffer(self, slot: int) -> np.ndarray:
+        while len(self._buffers) <= slot:
+            dtype = np.dtype(self._layout.gradient_dtype)
+            self._segments.append(Segment.create(self._layout.gradient_size * dtype.itemsize))
+            self._buffers.append(self._segments[-1].bytes.view(dtype)[: self._layout.gradient_size])
+        return self._buffers[slot]
+
+    def _refreshed_runner(self) -> Runner:
+        if self._runner is None:
+            assert self._weights is not None
+            job = self._job
+            self._runner = job.program.runner(self._weights, self._buffer(0), job.device, copy=job.is_async)
+        self._runner.refresh()
+        return self._runner
+
+    def _train(self, order: m.Train, batches: Sequence[Batch]) -> tuple[list[list[float]], list[int], Any]:
+        runner, meter, program = self._refreshed_runner(), self._job.meter, self._job.program
+        self._predictor = None
+        stack: list[tuple[int, Part]] = []
+        outcomes: list[Outcome] = []
+        with profiled() if order.profiled else contextlib.nullcontext([]) as trace:
+            for each, batch in zip(order.slices, batches):
+                monitor = self._monitor if order.monitored and each.index == 0 else None
+                outcomes.append(
+                    runner.run(batch, each.seed, each.share, program.scales(each.share, each.scales), monitor)
+                )
+                part = Part((each.index, each.index + 1), self._buffers[0], outcomes[-1].sparse)
+                self._stack_up(stack, part, order.total, is_last=each is order.slices[-1])
+        self._push(order, stack)
+        sums = [meter.sums(batch, outcome) for batch, outcome in zip(batches, outcomes)]
+        seen = [Seen.of(*pair, meter) for pair in zip(batches, outcomes)] if meter.wants_outputs else []
+        extras = Extras(seen, list(outcomes[0].monitored), {self.net.peer.name: trace} if order.profiled else {})
+        return sums, list(frozenset.intersection(*(outcome.idle for outcome in outcomes))), extras
+
+    def _stack_up(self, stack: list[tuple[int, Part]], part: Part, total: int, *, is_last: bool) -> None:
+        """Add a slice's gradient to its siblings in the tree, or else move it out of the next slice's way."""
+        slot = 0
+        while stack and are_siblings(stack[-1][1].span, part.span, total):
+            slot, left = stack.pop()
+            with np.errstate(over="ignore", invalid="ignore"):  # The servers notice, and the step is skipped.
+                np.add(left.flat, part.flat, out=left.flat)
+            part = Part((left.span[0], part.span[1]), left.flat, add_sparse(left.sparse, part.sparse))
+        if slot == 0 and not is_last:
+            slot = len(stack) + 1
+            np.copyto(self._buffer(slot), part.flat)
+            part = part._replace(flat=self._buffers[slot])
+        stack.append((slot, part))
+
+    def _push(self, order: m.Train, stack: Sequence[tuple[int, Part]]) -> None:
+        parts, everything = [part for _, part in stack], self._transit.shards(1)[0]
+        if codec := self._transit.codec:
+            if self._residual is None:
+                self._residual = np.zeros(self._layout.dense_size, self._layout.gradient_dtype)
+            for part in parts:
+                codec.quantize(part.flat[: self._layout.dense_size], self._residual)
+        head = (self.generation, order.ticket, order.total, order.at_home, [part.span for part in parts])
+        if self.net.is_near(self._home):
+            segments, self._lent = self._segments if self._lent < len(self._segments) else [], len(self._segments)
+            arrays = [array for part in parts for array in sparse_to_arrays(part.sparse, everything.sparse)]
+            self.net.send(self._home, m.Push(*head, [slot for slot, _ in stack]), arrays, list(segments))
+        else:
+            parts = [part._replace(flat=part.flat[everything.span]) for part in parts]
+            self.net.send(self._home, m.Push(*head, []), self._transit.pack_parts(parts, everything))
+
+    def _evaluate(self, order: m.Evaluate, batch: Batch) -> tuple[list[list[float]], list[int], Any]:
+        if self._predictor is None or self._predictor[0] != order.evaluation:
+            assert self._weights is not None
+            self._predictor = None
+            predictor = self._job.program.predictor(self._layout.values(self._weights), self._job.device)
+            self._predictor = (order.evaluation, predictor)
+        meter = None if order.meter is None else self.shelf.get(order.meter)
+        outcome = self._predictor[1].run(batch, order.slices[0].seed)
+        extras = Extras([Seen.of(batch, outcome, meter)], [], {}) if meter is None or meter.wants_outputs else None
+        return [meter.sums(batch, outcome)] if meter else [], [], extras

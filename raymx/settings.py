@@ -1,0 +1,180 @@
+"""The settings of a Trainer. They are frozen, and checked when built."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+from raymx.errors import InputError, suggest
+
+STORE_MODES = {
+    "local": "sync",
+    "device": "sync",
+    "dist": "sync",
+    "dist_sync": "sync",
+    "dist_device_sync": "sync",
+    "dist_sync_device": "sync",
+    "dist_async": "async",
+}
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def check_positive(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{name} must be a positive number, not {value!r}")
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"unknown {name} {value!r}. {suggest(value, choices)}")
+
+
+def check_ports(ports: Any) -> None:
+    pair = isinstance(ports, tuple | list) and len(ports) == 2 and all(isinstance(port, int) for port in ports)
+    if not pair or not 1 <= ports[0] <= ports[1] <= 65535:
+        raise InputError(f"ports must be (first, last) within 1 to 65535, not {ports!r}")
+
+
+@dataclass(frozen=True)
+class Workers:
+    """How many workers to run, on what, and how long to wait for them.
+
+    `count` is a number, `(min, max)`, or None for one on each device of the cluster.
+    """
+
+    count: int | tuple[int, int] | None
+    _: KW_ONLY
+    device: str = "cpu"
+    cpus: float = 1
+    resources: Mapping[str, float] | None = None
+    slices: int | None = None
+    work_load_list: Sequence[float] | str | None = None
+    timeout_s: float = 10
+    step_timeout_s: float | None = None
+    start_timeout_s: float = 600
+    group2ctx: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self._check_count()
+        check_choice("device", self.device, ["cpu", "gpu"])
+        if self.cpus != 0:
+            check_positive("cpus", self.cpus)
+        for name in ("resources", "group2ctx"):
+            if not isinstance(getattr(self, name) or {}, Mapping):
+                raise InputError(f"{name} must be a dict, not {getattr(self, name)!r}")
+        for name, amount in (self.resources or {}).items():
+            check_positive(f"resources[{name!r}]", amount)
+        if self.slices is not None:
+            check_count("slices", self.slices)
+        check_positive("timeout_s", self.timeout_s)
+        check_positive("start_timeout_s", self.start_timeout_s)
+        if self.step_timeout_s is not None:
+            check_positive("step_timeout_s", self.step_timeout_s)
+        self._check_loads()
+
+    def _check_count(self) -> None:
+        if isinstance(self.count, tuple | list):
+            if len(self.count) != 2:
+                raise InputError(f"a range of workers is (min, max), not {self.count!r}")
+            check_count("the minimum of workers", self.count[0])
+            check_count("the maximum of workers", self.count[1], self.count[0])
+            object.__setattr__(self, "count", (int(self.count[0]), int(self.count[1])))
+        elif self.count is not None:
+            check_count("workers", self.count)
+            object.__setattr__(self, "count", int(self.count))
+
+    def _check_loads(self) -> None:
+        loads = self.work_load_list
+        if loads is None or isinstance(loads, str):
+            if loads is not None:
+                check_choice("work_load_list", loads, ["auto"])
+            return
+        if not hasattr(loads, "__len__"):
+            raise InputError(f'work_load_list must be a list of weights or "auto", not {loads!r}')
+        if len(loads) != self.most:
+            raise InputError(
+                f"work_load_list has {len(loads)} weights, but workers is {self.count}. "
+                'Give one weight for each worker, or "auto".'
+            )
+        for load in loads:
+            check_positive("each weight of work_load_list", load)
+        object.__setattr__(self, "work_load_list", tuple(map(float, loads)))
+
+    @property
+    def least(self) -> int:
+        """The workers that training waits for before its first step."""
+        return self.count[0] if isinstance(self.count, tuple) else self.count or 1
+
+    @property
+    def most(self) -> int | None:
+        return self.count[1] if isinstance(self.count, tuple) else self.count
+
+    @property
+    def demand(self) -> dict[str, float]:
+        """The Ray resources of one worker."""
+        wanted = {"CPU": self.cpus, "GPU": float(self.device == "gpu"), **(self.resources or {})}
+        return {name: amount for name, amount in wanted.items() if amount}
+
+
+def two_bit_threshold(compression: Any) -> float | None:
+    """Check a `compression` setting, and give its threshold if it is MXNet's two-bit scheme."""
+    if compression is None or compression in ("fp16", {"type": "fp16"}):
+        return None
+    if not isinstance(compression, Mapping) or compression.get("type") != "2bit":
+        raise InputError(f'compression must be "fp16" or {{"type": "2bit", "threshold": 0.5}}, not {compression!r}')
+    for key in compression:
+        check_choice("compression option", key, ["type", "threshold"])
+    check_positive("the compression threshold", compression.get("threshold", 0.5))
+    return float(compression.get("threshold", 0.5))
+
+
+@dataclass(frozen=True)
+class Store:
+    """The parameter servers, and the wire between members. Listeners take their port from `ports`, ends included."""
+
+    mode: str = "sync"
+    _: KW_ONLY
+    servers: int | None = None
+    compression: str | Mapping[str, Any] | None = None
+    ports: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("mode", self.mode, ["sync", "async"])
+        if self.servers is not None:
+            check_count("servers", self.servers)
+        two_bit_threshold(self.compression)
+        if self.ports is not None:
+            check_ports(self.ports)
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Where checkpoints go, how often besides each epoch's end, and which stay."""
+
+    path: str | os.PathLike[str]
+    _: KW_ONLY
+    every_steps: int | None = None
+    every_s: float | None = None
+    keep: int = 3
+    best: str | None = None
+    resume: bool = True
+    mode: str = "auto"  # Whether `best` is the "max" or the "min".
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str | os.PathLike) or not os.fspath(self.path):
+            raise InputError(f"a checkpoint path must be a folder or a URI, not {self.path!r}")
+        if self.every_steps is not None:
+            check_count("every_steps", self.every_steps)
+        if self.every_s is not None:
+            check_positive("every_s", self.every_s)
+        check_count("keep", self.keep)
+        check_choice("mode", self.mode, ["auto", "min", "max"])
+        if self.best is not None and not str(self.best).startswith(("train-", "val-")):
+            raise InputError(f'best must name a figure of the history, such as "val-accuracy", not {self.best!r}')

@@ -1,0 +1,65 @@
+"""The weights and optimizer state after one step, whatever the number of servers that held them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from raymx.messages import Chunk, Holdings
+from raymx.plan.layout import Piece
+
+SHARED = -1  # The key of state that the optimizer keeps for all tensors together.
+
+
+@dataclass
+class Stored:
+    """One array, as the flat runs that the shards cut it into."""
+
+    shape: tuple[int, ...]
+    runs: dict[int, np.ndarray] = field(default_factory=dict)  # By their start.
+
+    def in_order(self) -> list[np.ndarray]:
+        return [self.runs[start] for start in sorted(self.runs)]
+
+    def whole(self) -> np.ndarray:
+        runs = self.in_order()
+        return (runs[0] if len(runs) == 1 else np.concatenate(runs)).reshape(self.shape)
+
+
+@dataclass
+class Snapshot:
+    step: int
+    counts: list[int]  # Updates so far, by key.
+    arrays: dict[int, dict[int, Stored]] = field(default_factory=dict)  # By key, then slot; slot 0 is the value.
+    forms: dict[int, Any] = field(default_factory=dict)  # See raymx.engine.nesting.
+
+    def put(self, key: int, slot: int, array: np.ndarray) -> None:
+        self.arrays.setdefault(key, {})[slot] = Stored(array.shape, {0: array.reshape(-1)})
+
+    def add(self, holdings: Holdings, arrays: Sequence[np.ndarray]) -> None:
+        self.counts = holdings.counts
+        self.forms |= holdings.forms
+        for chunk, array in zip(holdings.chunks, arrays):
+            stored = self.arrays.setdefault(chunk.key, {}).setdefault(chunk.slot, Stored(chunk.shape))
+            stored.runs[chunk.start] = array
+
+    def value(self, key: int) -> np.ndarray:
+        return self.arrays[key][0].whole()
+
+    def share(self, pieces: Iterable[Piece]) -> tuple[Holdings, list[np.ndarray]]:
+        """What the owner of these pieces needs, as views."""
+        chunks, arrays, forms = [], [], {}
+        for key, first, last in [*pieces, Piece(SHARED, 0, 0)]:
+            slots = self.arrays.get(key, {})
+            cut = key != SHARED and last - first < math.prod(slots[0].shape)  # Only element-wise state is ever cut.
+            if key in self.forms:
+                forms[key] = self.forms[key]
+            for slot, stored in slots.items():
+                for start, run in stored.runs.items():
+                    low, high = (max(start, first), min(start + len(run), last)) if cut else (start, start + len(run))
+                    if low < high or not cut:
+                        chunks.append(Chunk(key, slot, stored.shape, low))
+                        arrays.append(run[low - start : high - start])
+        return Holdings(chunks, forms, self.counts), arrays

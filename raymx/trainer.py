@@ -1,0 +1,265 @@
+"""The Trainer: the way in for a model whose training loop raymx runs."""
+
+import contextlib
+import dataclasses
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from raymx import events
+from raymx.cluster.local import LocalFleet
+from raymx.data.feeds import Feed
+from raymx.data.streams import RayDataStream
+from raymx.engine.metrics import Tally
+from raymx.engine.optimizer import Schedule
+from raymx.engine.program import Program
+from raymx.errors import RaymxError
+from raymx.fit import setup
+from raymx.fit.evaluation import Evaluation
+from raymx.fit.request import Request, functions
+from raymx.fit.training import Standing, Training
+from raymx.model import Model, require_labels
+from raymx.report.audience import Audience
+from raymx.roles.coordinator import Coordinator
+from raymx.roles.fleet import Fleet
+from raymx.settings import STORE_MODES, Checkpoints, Store, Workers, check_choice, check_count
+
+Callbacks = Callable[..., Any] | Sequence[Callable[..., Any]] | None
+
+
+@dataclass(frozen=True)
+class Result:
+    model: Model
+    steps: int  # Of this run, those before a resume included.
+    events: list[events.Event]  # All but StepDone.
+    history: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    pid: int
+    node_id: str
+    rows: int  # A worker's, in the last step dealt.
+
+
+@dataclass(frozen=True)
+class Status:
+    step: int
+    epoch: int
+    workers: list[Member]
+    servers: list[Member]
+
+
+class Trainer:
+    """Trains a Model, or a bare `net`, on workers and parameter servers. See docs/interface.md."""
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        optimizer: Any = "sgd",
+        optimizer_params: Mapping[str, Any] | None = None,
+        workers: int | tuple[int, int] | Workers | None = None,
+        kvstore: str | Store | None = None,
+        checkpoint: str | os.PathLike[str] | Checkpoints | None = None,
+        seed: int = 0,
+        local_mode: bool = False,
+        verbose: bool = True,
+    ) -> None:
+        check_count("seed", seed, 0)
+        if not isinstance(kvstore, Store):
+            check_choice("kvstore", "local" if kvstore is None else kvstore, list(STORE_MODES))
+            kvstore = Store(STORE_MODES[kvstore or "local"])
+        self._standing = Standing(
+            model if isinstance(model, Model) else Model(model),
+            Schedule(optimizer, optimizer_params),
+            workers if isinstance(workers, Workers) else Workers(workers),
+            kvstore,
+            checkpoint if checkpoint is None or isinstance(checkpoint, Checkpoints) else Checkpoints(checkpoint),
+            int(seed),
+            verbose,
+            Audience(verbose=verbose),
+        )
+        self._local_mode = local_mode
+        self._coordinator: Coordinator | None = None
+        self._closer: weakref.finalize | None = None
+        self._training: Training | None = None
+        self._is_closing = False
+
+    def __enter__(self) -> "Trainer":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def model(self) -> Model:
+        """The weights after the last committed step."""
+        return self._training.current_model() if self._training else self._standing.model
+
+    @property
+    def learning_rate(self) -> float:
+        """The next step's. Setting it replaces any scheduler."""
+        return self._standing.schedule.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self._standing.schedule.learning_rate = rate
+
+    def fit(
+        self,
+        train_data: Any,
+        y: Any = None,
+        *,
+        num_epoch: int = 10,
+        begin_epoch: int = 0,
+        batch_size: int = 128,
+        shuffle: bool = True,
+        layout: str = "auto",
+        epoch_size: int | None = None,
+        eval_data: Any = None,
+        eval_metric: Any = None,
+        validation_metric: Any = None,
+        clip_global_norm: float | None = None,
+        monitor: Any = None,
+        batch_end_callback: Callbacks = None,
+        epoch_end_callback: Callbacks = None,
+        callbacks: Callbacks = (),
+    ) -> Result:
+        """Train until epoch `num_epoch`, going on from the checkpoint if there is one."""
+        if self._training:
+            raise RaymxError("fit was called from a callback of fit. Call it after the first has returned.")
+        request = Request(
+            num_epoch=num_epoch,
+            begin_epoch=begin_epoch,
+            epoch_size=epoch_size,
+            shuffle=shuffle,
+            clip_global_norm=clip_global_norm,
+            monitor=monitor,
+            batch_end_callbacks=functions("batch_end_callback", batch_end_callback),
+            epoch_end_callbacks=functions("epoch_end_callback", epoch_end_callback),
+            callbacks=functions("callbacks", callbacks),
+        )
+        standing, audience = self._standing, self._standing.audience
+        how = {"batch_size": batch_size, "layout": layout, "seed": standing.seed, "shuffle": shuffle}
+        feed = standing.model._open(train_data, y, standing.model.schema if standing.state else None, **how)
+        training = self._training = Training(
+            standing, request, feed, eval_data, layout, (eval_metric, validation_metric)
+        )
+        audience.events, audience.wants_stop = [], False
+        try:
+            for callback in request.callbacks:
+                getattr(callback, "begin", lambda trainer: None)(self)
+            training.run(lambda: self._started(feed, training.eval_feed))
+        finally:
+            self._training = None
+            if training.interrupts.is_hard or self._is_closing:  # An interrupt may have cut a message in two.
+                self.close()
+        position = training.driver.position
+        return Result(standing.model, position.steps, audience.events, position.history)
+
+    def score(
+        self, X: Any, y: Any = None, *, eval_metric: Any = None, batch_size: int = 128, layout: str = "auto"
+    ) -> dict[str, float]:
+        """As `Model.score`, over the workers."""
+        model, training = self._standing.model, self._training
+        feed = model._open(
+            X, y, training.feed.schema if training else model.schema, batch_size=batch_size, layout=layout
+        )
+        program, values = (training.program, []) if training else model._prepare(feed, None, labelled=True)
+        require_labels(feed, program.labels, program.loss)
+        with self._evaluation(program, values, feed, Tally(eval_metric, program, copy=True)) as evaluation:
+            return evaluation.score()
+
+    def predict(self, X: Any, *, batch_size: int = 128, layout: str = "auto", raw: bool = False) -> Any:
+        """As `Model.predict`, over the workers."""
+        model = self.model
+        feed, program, values = model._for_prediction(X, batch_size, layout)
+        with self._evaluation(self._training.program if self._training else program, values, feed, None) as evaluation:
+            return model._predictions(program, evaluation.predict(), raw)
+
+    @contextlib.contextmanager
+    def _evaluation(self, program: Program, values: list[Any], feed: Feed, tally: Tally | None) -> Iterator[Evaluation]:
+        standing = self._standing
+        with contextlib.ExitStack() as stack:
+            if self._training:
+                setup.check_same_inputs(feed, program, "the data")
+                if not (coordinator := self._training.coordinator):
+                    raise RaymxError("the workers are not training just now. Use trainer.model.score or .predict here.")
+            else:
+                job = setup.make_job(program, standing.workers, standing.store, standing.seed, None)
+                coordinator = self._started(feed)
+                coordinator.load(job, setup.first_state(values))
+                stack.callback(coordinator.unload)
+            yield Evaluation(stack, coordinator, program, feed, tally)
+
+    def resize(self, count: int | tuple[int, int] | None) -> None:
+        """Change the number of workers from the next step on. For a number, that step waits until they are there."""
+        workers = self._standing.workers
+        resized = Workers(count)
+        loads = workers.work_load_list if workers.work_load_list == "auto" or workers.most == resized.most else None
+        resized = dataclasses.replace(workers, count=resized.count, work_load_list=loads)
+        if self._coordinator:
+            self._coordinator.fleet.check_room(resized.least)
+            self._coordinator.resize(resized)
+        self._standing.workers = resized
+
+    def stop(self) -> None:
+        """Make `fit` return, with no further step committed."""
+        self._standing.audience.wants_stop = True
+
+    def status(self) -> Status:
+        standing, training, coordinator = self._standing, self._training, self._coordinator
+        step = (
+            training.coordinator.step
+            if training and training.coordinator
+            else standing.state.step
+            if standing.state
+            else 0
+        )
+        workers, servers = (
+            [Member(each.name, each.pid, each.node_id, each.rows) for each in group if coordinator.crew.is_alive(each)]
+            for group in (coordinator.crew.lineup if coordinator else ((), ()))
+        )
+        return Status(step, training.driver.position.epoch if training else standing.epoch, workers, servers)
+
+    def close(self) -> None:
+        """End the actors, and a private Ray. From a callback, stop first. A later call to `fit` starts them again."""
+        self._is_closing = self._training is not None
+        if self._is_closing:
+            self.stop()
+        elif self._closer:
+            self._coordinator = None
+            self._closer()
+
+    def _started(self, *feeds: Feed | None) -> Coordinator:
+        standing, leave_cpus = self._standing, any(isinstance(feed, RayDataStream) for feed in feeds)
+        if (
+            self._coordinator
+            and leave_cpus
+            and not getattr(self._coordinator.fleet, "leaves_cpus", True)
+            and self._closer
+        ):
+            self._coordinator = None
+            self._closer()
+        if self._coordinator is None:
+            fleet = self._open_fleet(leave_cpus)
+            self._closer = weakref.finalize(self, fleet.close)
+            try:
+                fleet.check_room(standing.workers.least)
+            except BaseException:
+                self._closer()
+                raise
+            self._coordinator = Coordinator(fleet, standing.workers, standing.store.servers, standing.audience.emit)
+        return self._coordinator
+
+    def _open_fleet(self, leave_cpus: bool) -> Fleet:
+        if self._local_mode:
+            return LocalFleet()
+        standing = self._standing
+        fleet = import_module("raymx.cluster.ray_fleet").RayFleet
+        return fleet(standing.workers, standing.store.ports, verbose=standing.verbose, leave_cpus=leave_cpus)

@@ -1,0 +1,169 @@
+"""One connection: frames go out from and come in to the arrays themselves, without blocking.
+
+A frame is a 4-byte length, a msgpack header (message, dtype and shape of each array, number of descriptors, whether
+the arrays are in the last of those), then the arrays' bytes. Descriptors ride on the frame's first byte.
+"""
+
+import array as stdlib_array
+import math
+import os
+import socket
+import struct
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import islice
+from typing import Any, Union
+
+import msgspec
+import numpy as np
+
+from raymx.messages import Message
+from raymx.wire.packet import Landing, Packet
+from raymx.wire.segment import Segment, raw_bytes
+
+MOST_HEADER_BYTES = 1 << 26
+MOST_ARRAY_BYTES = 1 << 36
+_LENGTH = struct.Struct("<I")
+_READ_BYTES = 1 << 15
+_MOST_BUFFERS = 512
+_FD_SPACE = socket.CMSG_SPACE(253 * 4)
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class BrokenLink(OSError):
+    pass
+
+
+def _kinds(base: type) -> Iterator[type]:
+    for kind in base.__subclasses__():
+        yield kind
+        yield from _kinds(kind)
+
+
+@cache
+def _decoder() -> msgspec.msgpack.Decoder[Any]:
+    messages: Any = Union[tuple(_kinds(Message))]  # noqa: UP007
+    return msgspec.msgpack.Decoder(tuple[messages, list[tuple[str, tuple[int, ...]]], int, bool])
+
+
+def _advance(views: deque[memoryview], nbytes: int) -> None:
+    while nbytes:
+        if nbytes < len(views[0]):
+            views[0] = views[0][nbytes:]
+            return
+        nbytes -= len(views.popleft())
+
+
+class Link:
+    def __init__(self, sock: socket.socket | None, name: str, *, side: bool = False) -> None:
+        self.sock = sock  # None while it is being dialled; frames queue up meanwhile.
+        self.name = name
+        self.side = side
+        self.outbox: deque[tuple[deque[memoryview], Sequence[Segment]]] = deque()
+        self._inbox = bytearray()
+        self._fds: deque[int] = deque()
+        self._arriving: Packet | None = None
+        self._unfilled: deque[memoryview] = deque()
+        self._in_place = False
+
+    def queue(
+        self, message: Message, arrays: Sequence[np.ndarray], segments: Sequence[Segment], *, packed: bool = False
+    ) -> None:
+        """With `packed`, the last segment holds the arrays."""
+        header = _encode((message, [(array.dtype.str, array.shape) for array in arrays], len(segments), packed))
+        views = deque([memoryview(_LENGTH.pack(len(header)) + header)])
+        if not packed:
+            views.extend(raw_bytes(array) for array in arrays if array.size)
+        self.outbox.append((views, segments))
+
+    def flush(self) -> None:
+        """Send what the socket takes now."""
+        while self.outbox and self.sock:
+            views, segments = self.outbox[0]
+            fds = stdlib_array.array("i", [segment.fd for segment in segments]) if segments else None
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)] if fds else []
+            try:
+                _advance(views, self.sock.sendmsg(islice(views, _MOST_BUFFERS), rights, socket.MSG_NOSIGNAL))
+            except BlockingIOError:
+                return
+            if views:
+                self.outbox[0] = (views, ())
+            else:
+                self.outbox.popleft()
+
+    def receive(self, packets: list[Packet], landing: Landing | None) -> None:
+        """Append the packets that are whole. Raises OSError once the link is closed or speaks nonsense."""
+        assert self.sock
+        try:
+            if not self._unfilled:
+                self._read()
+                self._parse(packets, landing)
+            while self._unfilled:
+                nbytes = self.sock.recvmsg_into(list(islice(self._unfilled, _MOST_BUFFERS)))[0]
+                if not nbytes:
+                    raise BrokenLink("its connection closed")
+                _advance(self._unfilled, nbytes)
+            self._parse(packets, landing)
+        except BlockingIOError:
+            pass
+        except (msgspec.DecodeError, TypeError, ValueError, IndexError, MemoryError) as error:
+            raise BrokenLink(f"it sent a malformed frame ({error})") from error
+
+    def _read(self) -> None:
+        assert self.sock
+        data, rights, _, _ = self.sock.recvmsg(_READ_BYTES, _FD_SPACE, socket.MSG_CMSG_CLOEXEC)
+        for _, _, fds in rights:
+            self._fds.extend(stdlib_array.array("i", fds))
+        if not data:
+            raise BrokenLink("its connection closed")
+        self._inbox += data
+
+    def _parse(self, packets: list[Packet], landing: Landing | None) -> None:
+        inbox = self._inbox
+        while not self._unfilled:
+            if self._arriving:
+                packets.append(self._arriving)
+                self._arriving = None
+            if len(inbox) < _LENGTH.size:
+                return
+            end = _LENGTH.size + _LENGTH.unpack_from(inbox)[0]
+            if end > MOST_HEADER_BYTES:
+                raise BrokenLink(f"it announced a header of {end} bytes")
+            if len(inbox) < end:
+                return
+            self._begin(*_decoder().decode(inbox[_LENGTH.size : end]), landing)
+            while self._unfilled and end < len(inbox):
+                nbytes = min(len(self._unfilled[0]), len(inbox) - end)
+                self._unfilled[0][:nbytes] = inbox[end : end + nbytes]
+                _advance(self._unfilled, nbytes)
+                end += nbytes
+            del inbox[:end]
+
+    def _begin(self, message: Message, forms: list[Any], fds: int, packed: bool, landing: Landing | None) -> None:
+        segments = [Segment(self._fds.popleft(), writable=False) for _ in range(fds)]
+        arrays: list[np.ndarray] = []
+        if packed:
+            arrays = segments.pop().arrays(forms)
+        elif forms:
+            if sum(math.prod(shape) * np.dtype(dtype).itemsize for dtype, shape in forms) > MOST_ARRAY_BYTES:
+                raise BrokenLink(f"it announced more than {MOST_ARRAY_BYTES} bytes of arrays")
+            arrays = list(landing(message)) if landing else []
+            self._in_place = bool(arrays)
+            if any((array.dtype.str, array.shape) != form for array, form in zip(arrays, forms)):
+                raise BrokenLink("it sent arrays of the wrong shape")
+            arrays += [np.empty(shape, dtype) for dtype, shape in forms[len(arrays) :]]
+            self._unfilled.extend(raw_bytes(array) for array in arrays if array.size)
+        self._arriving = Packet(self.name, message, arrays, segments)
+
+    def abandon_landing(self) -> None:
+        if self._in_place:
+            self._unfilled = deque(np.empty(len(view), np.uint8).data for view in self._unfilled)
+
+    def close(self) -> None:
+        if self.sock:
+            self.sock.close()
+        self.sock = None
+        self.outbox.clear()
+        while self._fds:
+            os.close(self._fds.popleft())

@@ -1,0 +1,91 @@
+"""The Network of local mode: queues in one process, and a clock that moves only when everyone is idle."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from raymx.messages import COORDINATOR, Beat, Closed, Message, Peer
+from raymx.wire.packet import Landing, Packet
+from raymx.wire.segment import Segment
+
+
+class Switchboard:
+    """Runs the members' handlers in turn whenever the coordinator polls."""
+
+    def __init__(self) -> None:
+        self.networks: dict[str, MemoryNetwork] = {}
+        self.handlers: dict[str, Callable[[Packet], None]] = {}
+        self.queue: deque[tuple[str, Packet]] = deque()
+        self.arrived: list[Packet] = []
+
+    def connect(self, peer: Peer) -> "MemoryNetwork":
+        self.networks[peer.name] = MemoryNetwork(self, peer)
+        return self.networks[peer.name]
+
+    def disconnect(self, name: str) -> None:
+        self.handlers.pop(name, None)
+        if network := self.networks.pop(name, None):
+            for other in sorted(network.contacts):
+                self.post(other, Packet(name, Closed("its connection closed")))
+
+    def post(self, to: str, packet: Packet) -> None:
+        self.queue.append((to, packet))
+
+    def deliver(self, to: str, packet: Packet) -> None:
+        if to == COORDINATOR:
+            self.arrived.append(packet)
+        elif to in self.handlers:
+            self.handlers[to](packet)
+
+    def run(self) -> None:
+        """Deliver until there is something for the coordinator, or nothing at all."""
+        while self.queue and not self.arrived:
+            self.deliver(*self.queue.popleft())
+
+    def beats(self) -> list[Packet]:
+        return [Packet(name, Beat()) for name in self.handlers]
+
+
+class MemoryNetwork:
+    def __init__(self, board: Switchboard, peer: Peer) -> None:
+        self.peer = peer
+        self.listened_s = 0.0
+        self.landing: Landing | None = None
+        self.contacts: set[str] = set()
+        self._board = board
+
+    def introduce(self, peer: Peer) -> None:
+        pass
+
+    def send(
+        self, to: str, message: Message, arrays: Sequence[np.ndarray] = (), segments: Sequence[Segment] = ()
+    ) -> None:
+        if other := self._board.networks.get(to):
+            self.contacts.add(to)
+            other.contacts.add(self.peer.name)
+            self._board.post(to, Packet(self.peer.name, message, [array.copy() for array in arrays], segments))
+
+    def hand_over(self, message: Message, arrays: Sequence[np.ndarray]) -> None:
+        self.send(COORDINATOR, message, arrays)
+
+    def poll(self, timeout_s: float) -> list[Packet]:
+        self._board.run()
+        packets, self._board.arrived = self._board.arrived, []
+        if packets:
+            return packets
+        self.listened_s += timeout_s
+        return self._board.beats()
+
+    def is_near(self, name: str) -> bool:
+        other = self._board.networks.get(name)
+        return other is not None and other.peer.node_id == self.peer.node_id
+
+    def abandon_landings(self) -> None:
+        pass
+
+    def drop(self, names: Collection[str]) -> None:
+        self.contacts.difference_update(names)
+
+    def close(self) -> None:
+        self._board.disconnect(self.peer.name)

@@ -1,0 +1,63 @@
+"""What a role sees of the wire, whether that is sockets or local mode's queues."""
+
+import pickle
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from raymx.messages import Message, Peer
+from raymx.wire.segment import Segment
+
+
+class Packet(NamedTuple):
+    sender: str
+    message: Any
+    arrays: Sequence[np.ndarray] = ()
+    segments: Sequence[Segment] = ()
+
+
+Landing = Callable[[Message], Sequence[np.ndarray]]
+
+
+class Network(Protocol):
+    """Messages to one name arrive in order, or the link closes and both ends get `Closed`."""
+
+    peer: Peer  # Our own name and address.
+    listened_s: float  # Time spent in `poll`. Silence is measured by it, so that our own delays blame nobody.
+    landing: Landing | None  # Names the memory that a message's first arrays are received into.
+
+    def introduce(self, peer: Peer) -> None:
+        """Learn an address. The link opens with the first message."""
+
+    def send(
+        self, to: str, message: Message, arrays: Sequence[np.ndarray] = (), segments: Sequence[Segment] = ()
+    ) -> None:
+        """Queue a message without waiting. The arrays are read as they leave, not copied."""
+
+    def hand_over(self, message: Message, arrays: Sequence[np.ndarray]) -> None:
+        """Send the coordinator copies of large arrays, in a lane where they delay no other message."""
+
+    def poll(self, timeout_s: float) -> list[Packet]: ...
+
+    def is_near(self, name: str) -> bool:
+        """Whether segments can be sent to `name`."""
+
+    def abandon_landings(self) -> None:
+        """Let the rest of any half-received array go to waste."""
+
+    def drop(self, names: Collection[str]) -> None:
+        """Close the links to these members."""
+
+    def close(self) -> None: ...
+
+
+def enclose(value: Any) -> list[np.ndarray]:
+    """Any value, as arrays to send. Its own arrays are not copied where they are contiguous."""
+    buffers: list[pickle.PickleBuffer] = []
+    head = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    return [np.frombuffer(part, np.uint8) for part in (head, *(buffer.raw() for buffer in buffers))]
+
+
+def disclose(arrays: Sequence[np.ndarray]) -> Any:
+    return pickle.loads(arrays[0].data, buffers=[array.data for array in arrays[1:]])

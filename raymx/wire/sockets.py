@@ -1,0 +1,253 @@
+"""The Network of a real process: Unix sockets within a node, TCP between nodes."""
+
+import contextlib
+import os
+import queue
+import select
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from raymx.messages import COORDINATOR, Beat, Closed, Message, Peer
+from raymx.wire.door import HANDSHAKE_S, Door, dial
+from raymx.wire.link import Link
+from raymx.wire.packet import Landing, Packet
+from raymx.wire.segment import Segment
+
+_BUFFER_BYTES = 4 << 20
+_open_networks: "weakref.WeakSet[SocketNetwork]" = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class WireSettings:
+    token: bytes = field(repr=False)
+    timeout_s: float
+    ports: tuple[int, int] | None = None
+
+
+class SocketNetwork:
+    """One thread at a time may use it; only `wake` and `hand_over` are for any thread."""
+
+    def __init__(self, peer: Peer, settings: WireSettings, *, listen: bool) -> None:
+        self.listened_s = 0.0
+        self.landing: Landing | None = None
+        self._settings = settings
+        self._peers: dict[str, Peer] = {}
+        self._routes: dict[str, Link] = {}  # Two members may dial each other at once; each sends on one link only.
+        self._links: dict[int, Link] = {}
+        self._blocked: set[Link] = set()
+        self._packets: list[Packet] = []
+        self._errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._bell, self._bell_push = socket.socketpair()
+        self._bell_push.setblocking(False)
+        self._epoll = select.epoll()
+        self._epoll.register(self._bell, select.EPOLLIN)
+        self._side: SideLane | None = None
+        self._door = Door(peer, settings.token, settings.ports, self._admit) if listen else None
+        self.peer = self._door.peer if self._door else peer
+        _open_networks.add(self)
+
+    def join(self, coordinator: Peer, beat: Callable[[], Message]) -> None:
+        """Connect to the coordinator, and keep sending it `beat()` whatever the role is busy with."""
+        self.introduce(coordinator)
+        patience_s = max(self._settings.timeout_s, HANDSHAKE_S)
+        self._adopt(Link(None, COORDINATOR), dial(coordinator, self.peer, self._settings.token, patience_s))
+        sock = dial(coordinator, self.peer, self._settings.token, patience_s, side=True)
+        self._side = SideLane(sock, beat, min(0.5, self._settings.timeout_s / 5))
+
+    def introduce(self, peer: Peer) -> None:
+        self._peers[peer.name] = peer
+
+    def is_near(self, name: str) -> bool:
+        if name in self._peers:
+            return self._peers[name].node_id == self.peer.node_id
+        sock = self._routes[name].sock if name in self._routes else None
+        return sock is not None and sock.family == socket.AF_UNIX
+
+    def send(
+        self, to: str, message: Message, arrays: Sequence[np.ndarray] = (), segments: Sequence[Segment] = ()
+    ) -> None:
+        link = self._routes.get(to)
+        if link is None:
+            if to not in self._peers:
+                return  # Its link has closed, and our owner has been told.
+            link = self._routes[to] = Link(None, to)
+            threading.Thread(target=self._dial, args=(link, self._peers[to]), daemon=True).start()
+        link.queue(message, arrays, segments)
+        self._flush(link)
+
+    def hand_over(self, message: Message, arrays: Sequence[np.ndarray]) -> None:
+        assert self._side
+        self._side.send(message, arrays)
+
+    def wake(self, errand: Callable[[], None]) -> None:
+        """Have the polling thread run `errand`."""
+        self._errands.put(errand)
+        with contextlib.suppress(OSError):
+            self._bell_push.send(b"!")
+
+    def poll(self, timeout_s: float) -> list[Packet]:
+        began = time.monotonic()
+        for fd, events in self._epoll.poll(0 if self._packets else timeout_s):
+            if link := self._links.get(fd):
+                if events & select.EPOLLOUT:
+                    self._flush(link)
+                if events & ~select.EPOLLOUT and link.sock:
+                    self._receive(link)
+            elif fd == self._bell.fileno():
+                self._bell.recv(4096)
+        while not self._errands.empty():
+            self._errands.get()()
+        # The cap keeps a suspended process from finding, when it wakes, that everyone else has been silent.
+        self.listened_s += min(time.monotonic() - began, timeout_s + 0.05)
+        packets, self._packets = self._packets, []
+        return packets
+
+    def abandon_landings(self) -> None:
+        for link in self._links.values():
+            link.abandon_landing()
+
+    def drop(self, names: Collection[str]) -> None:
+        for name in names:
+            self._peers.pop(name, None)
+        for link in {*self._links.values(), *self._routes.values()}:
+            if link.name in names:
+                self._remove(link)
+
+    def close(self) -> None:
+        if self._door:
+            self._door.close()
+        if self._side:
+            self._side.close()
+        self._forget()
+
+    def _admit(self, sock: socket.socket, name: str, side: bool) -> None:
+        self.wake(lambda: self._adopt(Link(None, name, side=side), sock))
+
+    def _dial(self, link: Link, peer: Peer) -> None:
+        try:
+            sock = dial(peer, self.peer, self._settings.token, self._settings.timeout_s)
+        except OSError as error:
+            reason = str(error)
+            self.wake(lambda: self._break(link, reason) if self._routes.get(link.name) is link else None)
+        else:
+            self.wake(lambda: self._adopt(link, sock) if self._routes.get(link.name) is link else sock.close())
+
+    def _adopt(self, link: Link, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self._tune(sock, link.name)
+        link.sock = sock
+        self._links[sock.fileno()] = link
+        if not link.side:
+            self._routes.setdefault(link.name, link)
+        self._epoll.register(sock, select.EPOLLIN)
+        self._flush(link)
+
+    def _tune(self, sock: socket.socket, name: str) -> None:
+        if sock.family == socket.AF_UNIX:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+        elif COORDINATOR not in (name, self.peer.name):
+            # Heartbeats watch only the way to the coordinator. Between members, the kernel notices a cut link.
+            timeout_s = max(1, round(self._settings.timeout_s))
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, min(timeout_s, 3600))
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+            if name.startswith("server"):  # A worker may rightly be too busy to read.
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * min(timeout_s + 1, 1 << 20))
+
+    def _flush(self, link: Link) -> None:
+        try:
+            link.flush()
+        except OSError as error:
+            self._break(link, error.strerror or str(error))
+        if link.sock and bool(link.outbox) != (link in self._blocked):
+            self._blocked ^= {link}
+            self._epoll.modify(link.sock, select.EPOLLIN | (select.EPOLLOUT if link.outbox else 0))
+
+    def _receive(self, link: Link) -> None:
+        before = len(self._packets)
+        try:
+            link.receive(self._packets, self.landing)
+        except OSError as error:
+            self._break(link, error.strerror or str(error))
+        if link.side and len(self._packets) == before:  # Heartbeats queue behind a snapshot; its bytes stand in.
+            self._packets.append(Packet(link.name, Beat()))
+
+    def _break(self, link: Link, reason: str) -> None:
+        self._remove(link)
+        if not link.side:
+            self._packets.append(Packet(link.name, Closed(reason)))
+
+    def _remove(self, link: Link) -> None:
+        if self._routes.get(link.name) is link:
+            del self._routes[link.name]
+        self._blocked.discard(link)
+        if link.sock:
+            del self._links[link.sock.fileno()]
+            self._epoll.unregister(link.sock)
+        link.close()
+
+    def _forget(self) -> None:
+        """Close this process's descriptors. A forked child that kept them would hide its parent's death."""
+        _open_networks.discard(self)
+        for link in self._links.values():
+            link.close()
+        self._links.clear()
+        self._routes.clear()
+        for holder in (self._door, self._side):
+            if holder:
+                holder.forget()
+        for handle in (self._epoll, self._bell, self._bell_push):
+            handle.close()
+
+
+class SideLane:
+    """A second connection to the coordinator, with a thread of its own, for heartbeats and snapshots."""
+
+    def __init__(self, sock: socket.socket, beat: Callable[[], Message], interval_s: float) -> None:
+        self._link = Link(sock, COORDINATOR, side=True)
+        self._near = sock.family == socket.AF_UNIX
+        self._queue: queue.SimpleQueue[tuple[Message, Sequence[np.ndarray], list[Segment]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, args=(beat, interval_s), name="raymx-side", daemon=True)
+        self._thread.start()
+
+    def send(self, message: Message, arrays: Sequence[np.ndarray]) -> None:
+        if self._near and arrays:
+            self._queue.put((message, arrays, [Segment.holding(arrays)]))
+        else:
+            self._queue.put((message, [array.copy() for array in arrays], []))
+
+    def _run(self, beat: Callable[[], Message], interval_s: float) -> None:
+        with contextlib.suppress(OSError):
+            while self._send_next(beat, interval_s):
+                pass
+
+    def _send_next(self, beat: Callable[[], Message], interval_s: float) -> bool:
+        try:
+            item = self._queue.get(timeout=interval_s)
+        except queue.Empty:
+            item = (beat(), (), [])
+        if item:
+            self._link.queue(*item, packed=bool(item[2]))
+            self._link.flush()
+        return item is not None
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._thread.join(1)
+
+    def forget(self) -> None:
+        self._link.close()
+
+
+def _forget_all() -> None:
+    for network in list(_open_networks):
+        network._forget()
+
+
+os.register_at_fork(after_in_child=_forget_all)
