@@ -18,7 +18,7 @@ from raymx.errors import (
 from raymx.settings import Checkpoints, Store, Workers
 
 if TYPE_CHECKING:
-    from raymx import callbacks, data, events
+    from raymx import callbacks, data, events, kvstore
     from raymx.launch import run
     from raymx.model import Model
     from raymx.trainer import Result, Status, Trainer
@@ -41,6 +41,7 @@ __all__ = [
     "callbacks",
     "data",
     "events",
+    "kvstore",
     "run",
 ]
 _HOMES = {"Model": "model", "Result": "trainer", "Status": "trainer", "Trainer": "trainer", "run": "launch"}

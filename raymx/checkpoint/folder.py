@@ -106,7 +106,9 @@ class Folder:
             os.makedirs(self.path(into), exist_ok=True)
             os.rename(self.path(name), self.path(into, name))
         else:
-            self._fs.mv(self.path(name), self.path(into, name), recursive=True)
+            for path in self._fs.find(self.path(name)):
+                self._fs.cp_file(path, self.path(into, posixpath.relpath(path, self.root)))
+                self._fs.rm_file(path)
 
 
 def _sync(directory: str) -> None:

@@ -1,0 +1,100 @@
+"""The raymx command. A command's own module is imported only when it runs, so that --help answers at once."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NoReturn
+
+import raymx
+
+_DATA = "a CSV, LibSVM, idx or RecordIO file"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def _pair(text: str) -> tuple[int, int]:
+    first, colon, last = text.partition(":")
+    if not (colon and first.isdigit() and last.isdigit()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form FIRST:LAST")
+    return int(first), int(last)
+
+
+def _workers(text: str) -> int | tuple[int, int]:
+    return int(text) if text.isdigit() else _pair(text)
+
+
+def _add_table_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--fill", type=float, metavar="X", help="the number that stands in for a table's blank cells")
+    command.add_argument("--decimal", choices=[".", ","], metavar="CHAR", help="a table's decimal point, if the file leaves it open")
+    command.add_argument("--batch-size", type=int, default=128, metavar="N", help="rows in a batch (default: %(default)s)")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(prog="raymx", description=raymx.__doc__.splitlines()[0])
+    top.add_argument("--version", action="version", version=f"raymx {raymx.__version__}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False)
+
+    train = command("train", "train a saved symbol on a file; the same command again resumes")
+    train.add_argument("model", metavar="MODEL", help="a -symbol.json file; the newest .params beside it are the start")
+    train.add_argument("data", metavar="DATA", help=_DATA)
+    train.add_argument("--out", required=True, metavar="DIR", help="for checkpoints, events and report.html")
+    train.add_argument("--label", metavar="NAME", help="a table's label column (default: 'label', else the last); for idx, the labels' file")
+    train.add_argument("--features", nargs="+", metavar="NAME", help="a table's feature columns (default: all the others)")
+    train.add_argument("--eval", metavar="DATA", help="a file to score after each epoch")
+    train.add_argument("--workers", type=_workers, metavar="N|MIN:MAX", help="default: one for each CPU of the cluster")
+    train.add_argument("--num-epoch", type=int, default=10, metavar="N", help="the epoch to end at (default: %(default)s)")
+    train.add_argument("--optimizer", default="adam", metavar="NAME", help="any of MXNet's (default: %(default)s)")
+    train.add_argument("--lr", type=float, metavar="X", help="the learning rate (default: the optimizer's)")
+    train.add_argument("--seed", type=int, default=0, metavar="N", help="for the initial weights and the order of rows")
+    train.add_argument("--local", action="store_true", help="run in this process, without Ray")
+    _add_table_options(train)
+
+    predict = command("predict", "write a trained run's predictions for a file as CSV")
+    predict.add_argument("run", metavar="DIR", help="the --out of raymx train, or any checkpoint folder")
+    predict.add_argument("data", metavar="DATA", help=f"{_DATA}; a label column is ignored")
+    predict.add_argument("--out", required=True, metavar="FILE.csv", help="gets a column prediction, or prediction_0, ...")
+    _add_table_options(predict)
+
+    report = command("report", "write DIR/report.html from a run's events")
+    report.add_argument("run", metavar="DIR", help="a checkpoint folder")
+
+    launch = command("launch", "run a script written for MXNet's dist_sync or dist_async on Ray, unedited")
+    launch.add_argument("-n", "--num-workers", type=int, required=True, metavar="N")
+    launch.add_argument("-s", "--num-servers", type=int, metavar="N", help="default: one on each node that has workers")
+    launch.add_argument("--max-restarts", type=int, default=0, metavar="N", help="start all ranks again after a failure, so many times")
+    launch.add_argument("--cpus", type=float, default=1, metavar="N", help="for each worker (default: %(default)s)")
+    launch.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="with gpu, each worker has one, as mx.gpu(0)")
+    launch.add_argument("script", metavar="SCRIPT", help="its folder is shipped to the other nodes")
+    launch.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's own")
+
+    doctor = command("doctor", "check the versions, devices and links of every node")
+    doctor.add_argument("cluster", nargs="?", metavar="cluster.yaml", help="also say which of its hosts have not joined")
+    for each in (train, launch, doctor):
+        each.add_argument("--ports", type=_pair, metavar="FIRST:LAST", help="the TCP ports to listen on (default: any)")
+    return top
+
+
+def _show_warning(message: Any, *rest: Any, **more: Any) -> None:
+    print(f"raymx: warning: {message}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parser().parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return import_module(f"raymx.cli.{options.command}").run(options) or 0
+    except raymx.RaymxError as error:
+        print(f"raymx: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, raymx.InputError) else 1
+    except KeyboardInterrupt:
+        print("raymx: interrupted" + ". The same command resumes." * (options.command == "train"), file=sys.stderr)
+        return 130

@@ -1,6 +1,7 @@
 """The Ray actor that hosts a member. It imports MXNet only after it has set MXNet's environment."""
 
 import os
+import resource
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from typing import Any
 import ray
 
 from raymx.engine.chatter import hushed
-from raymx.messages import COORDINATOR, Beat, Closed, Hello, Peer
+from raymx.messages import COORDINATOR, Beat, Closed, Hello, Message, Peer
 from raymx.roles.job import Gone
 from raymx.wire.packet import Packet
 from raymx.wire.sockets import SocketNetwork, WireSettings
@@ -37,8 +38,10 @@ def here(name: str) -> Peer:
     return Peer(name, ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
 
 
-def report_for_duty(posting: Posting, beat: Callable[[], Beat]) -> SocketNetwork:
+def report_for_duty(posting: Posting, beat: Callable[[], Message]) -> SocketNetwork:
     os.environ.update(posting.environment)
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # Each link and each segment takes a descriptor.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     net = SocketNetwork(here(posting.name), posting.wire, listen=posting.listens)
     net.join(posting.coordinator, beat)
     net.send(COORDINATOR, Hello(net.peer, os.getpid()))

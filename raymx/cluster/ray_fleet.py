@@ -105,11 +105,12 @@ class RayFleet:
             self._has_asked = False
             request_resources(bundles=[])
 
-    def posting(self, name: str, role: str, *, listens: bool) -> Posting:
+    def posting(self, name: str, role: str, *, listens: bool, overlaps: bool = False) -> Posting:
+        """A member that `overlaps` its work with the network needs MXNet's threaded engine."""
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, int(self._workers.cpus)))
         environment = {name: value for name, value in os.environ.items() if name.startswith("MXNET_")}
         environment |= {"OMP_NUM_THREADS": threads, "MXNET_SUBGRAPH_VERBOSE": "0"}
-        if self._workers.device == "cpu" and not self._workers.group2ctx:
+        if self._workers.device == "cpu" and not self._workers.group2ctx and not overlaps:
             environment.setdefault("MXNET_ENGINE_TYPE", "NaiveEngine")  # A quarter faster on small networks.
         return Posting(name, role, self.net.peer, self._wire, environment, listens)
 
@@ -130,8 +131,8 @@ class RayFleet:
             del self._endings[old]
         return actor
 
-    def spawn(self, name: str, role: Role, node_id: str, code: str | None = None) -> None:
-        posting = self.posting(name, code or _ROLES[role], listens=role == "server")
+    def spawn(self, name: str, role: Role, node_id: str) -> None:
+        posting = self.posting(name, _ROLES[role], listens=role == "server")
         actor = self.start(name, role, node_id, Host, posting, threads=2)
         actor.shelve.remote({key: ref for key, (reader, ref) in self._shared.items() if reader == role})
 

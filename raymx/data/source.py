@@ -18,7 +18,8 @@ class Schema:
     features: tuple[str, ...] | None = None  # Column names.
     label: str | None = None
     first_index: int | None = None  # Of a LibSVM file: 0 or 1.
-    width: int | None = None  # Of a LibSVM file.
+    width: int | None = None  # The number of features.
+    label_place: int | None = None  # Among a table's columns.
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -72,6 +72,7 @@ def _pack(values: Array, out: Array) -> None:
 class Half:
     """float16, scaled by a power of two so that the largest value neither overflows nor wastes the range."""
 
+    name = "fp16"
     parts = 2  # Arrays on the wire for each one encoded.
     adds_before_sending = True
 
@@ -92,16 +93,17 @@ class Half:
 class TwoBit:
     """Each value is sent as +threshold, -threshold or 0, and the rest is kept for later steps."""
 
+    name = "2bit"
     parts = 1
     adds_before_sending = False  # A sum of quantized values no longer fits two bits.
 
     def __init__(self, threshold: float) -> None:
-        self._threshold = threshold
+        self.threshold = threshold
         codes = np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3
         self._table = np.array([0, threshold, -threshold, np.nan], np.float32)[codes]
 
     def quantize(self, values: Array, residual: Array) -> None:
-        _quantize(values, residual, values.dtype.type(self._threshold))
+        _quantize(values, residual, values.dtype.type(self.threshold))
 
     def encode(self, values: Array) -> list[Array]:
         packed = np.zeros(-(-len(values) // 4), np.uint8)

@@ -1,7 +1,7 @@
 """MXNet's own updater, on tensors that live in NumPy memory."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -22,25 +22,25 @@ _DETERMINISTIC = ("Nadam", "LARS", "LBSGD")
 class MxUpdater:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._optimizer = copy.deepcopy(recipe.optimizer)
-        self._updater = mx.optimizer.get_updater(self._optimizer)
-        self._may_draw = recipe.split == "never" and type(self._optimizer).__name__ not in _DETERMINISTIC
+        self.optimizer = copy.deepcopy(recipe.optimizer)
+        self._updater = mx.optimizer.get_updater(self.optimizer)
+        self._may_draw = recipe.split == "never" and type(self.optimizer).__name__ not in _DETERMINISTIC
 
     def apply(
-        self, updates: Sequence[tuple[int, Any, np.ndarray]], learning_rate: float, scale: float, counts: np.ndarray
+        self, updates: Sequence[tuple[Any, Any, np.ndarray]], learning_rate: float, scale: float, counts: Mapping[Any, int]
     ) -> None:
         """`updates` are (key, gradient, weight); `counts` already include this step."""
         if not updates:
             return
-        optimizer, first = self._optimizer, self._recipe.first_update
+        optimizer, first = self.optimizer, self._recipe.first_update
         optimizer.lr, optimizer.rescale_grad = learning_rate, scale
         keys = [key for key, _, _ in updates]
-        quirks.set_update_counts(optimizer, {key: first + int(counts[key]) - 1 for key in keys})
+        quirks.set_update_counts(optimizer, {key: first + counts[key] - 1 for key in keys})
         gradients = [self._gradient(gradient, weight, scale) for _, gradient, weight in updates]
         if any(weight.dtype == np.float16 for _, _, weight in updates):
             optimizer.rescale_grad = 1.0
             gradients = [each if each.dtype == np.float16 else each * scale for each in gradients]
-        with seeded(derive_seed(self._recipe.seed, "update", int(counts.max())) if self._may_draw else None):
+        with seeded(derive_seed(self._recipe.seed, "update", max(counts.values())) if self._may_draw else None):
             self._updater(keys, gradients, [view(weight) for _, _, weight in updates])
             mx.nd.waitall()
 
@@ -54,22 +54,26 @@ class MxUpdater:
             return quirks.row_sparse(gradient.ids, values.astype(weight.dtype, copy=False), weight.shape)
         return to_ndarray(values, weight.dtype)
 
-    def export(self) -> dict[int, tuple[Any, list[np.ndarray]]]:
+    def export(self) -> dict[Any, tuple[Any, list[np.ndarray]]]:
         states = {key: nesting.flatten(state) for key, state in self._updater.states.items()}
         if self._recipe.split == "never":
             fresh = vars(self._recipe.optimizer)
             changed = {
                 name: value
-                for name, value in vars(self._optimizer).items()
+                for name, value in vars(self.optimizer).items()
                 if name not in _SET_FOR_EACH_STEP and not (name in fresh and nesting.same(value, fresh[name]))
             }
             states[SHARED] = nesting.flatten(changed)
         return states
 
-    def restore(self, key: int, form: Any, leaves: Sequence[np.ndarray], weight: np.ndarray | None) -> None:
+    def form_of(self, key: Any, dtype: np.dtype) -> Any:
+        """How this optimizer's state nests."""
+        return nesting.flatten(self.optimizer.create_state_multi_precision(key, mx.nd.zeros(1, dtype=dtype)))[0]
+
+    def restore(self, key: Any, form: Any, leaves: Sequence[np.ndarray], weight: np.ndarray | None) -> None:
         if weight is None:
-            vars(self._optimizer).update(nesting.rebuild(form, leaves, vars(self._optimizer)))
+            vars(self.optimizer).update(nesting.rebuild(form, leaves, vars(self.optimizer)))
             return
-        fresh = self._optimizer.create_state_multi_precision(key, to_ndarray(weight))
+        fresh = self.optimizer.create_state_multi_precision(key, to_ndarray(weight))
         self._updater.states[key] = fresh if form is None else nesting.rebuild(form, leaves, fresh)
         self._updater.states_synced[key] = True

@@ -20,6 +20,12 @@ def set_update_counts(optimizer: Any, counts: Mapping[int, int]) -> None:
     optimizer.num_update = max(counts.values())
 
 
+def count_update(optimizer: Any, key: Any) -> int:
+    """Count an update that happens elsewhere, and say which of this key's it is."""
+    optimizer._update_count(key)
+    return optimizer._index_update_count[key]
+
+
 def row_sparse(ids: np.ndarray, values: np.ndarray, shape: tuple[int, ...]) -> Any:
     if not len(ids):  # MXNet reads a length of 0 as "unknown".
         return mx.nd.sparse.zeros("row_sparse", shape, dtype=values.dtype)

@@ -195,7 +195,7 @@ class SymbolNet:
                 mx.cpu(),
                 grad_req=dict.fromkeys(trained, "write"),
                 type_dict={each.name: each.dtype for each in used},
-                stype_dict={each.name: "csr" for each in used if each.sparse},
+                stype_dict=dict.fromkeys(arguments, "default") | {each.name: "csr" for each in used if each.sparse},
                 **{name: shapes[name] for name in arguments if name in shapes},
             )
         return {name for name in trained if executor.grad_dict[name].stype == "row_sparse"}

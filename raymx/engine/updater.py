@@ -69,6 +69,9 @@ class ShardUpdater:
         if self._unfused or self._mx:
             self._apply_unfused(total, learning_rate, scale, idle)
 
+    def set_weight_decay(self, wd: float) -> None:
+        self._rates[:, 1] = wd
+
     def _apply_unfused(self, total: Sum, learning_rate: float, scale: float, idle: Collection[int]) -> None:
         flat = self.sweeper.add_up(total) if self._unfused else np.empty(0)
         gradients: dict[int, object] = dict(total.sparse)
@@ -83,7 +86,7 @@ class ShardUpdater:
         if self._mx:
             keys = [key for key in sorted(gradients) if key not in idle]
             updates = [(key, gradients[key], self._layout.value(self._weights, key)) for key in keys]
-            self._mx.apply(updates, learning_rate, scale, self.counts)
+            self._mx.apply(updates, learning_rate, scale, {key: int(self.counts[key]) for key in keys})
 
     def export(self) -> tuple[Holdings, list[np.ndarray]]:
         """The shard and its state. The arrays are live: copy them before the next step."""

@@ -42,7 +42,8 @@ def _kinds(base: type) -> Iterator[type]:
 
 
 @cache
-def _decoder() -> msgspec.msgpack.Decoder[Any]:
+def _decoder(known: int) -> msgspec.msgpack.Decoder[Any]:
+    """`known` counts the kinds of message, to which a module that is imported later may add."""
     messages: Any = Union[tuple(_kinds(Message))]  # noqa: UP007
     return msgspec.msgpack.Decoder(tuple[messages, list[tuple[str, tuple[int, ...]]], int, bool])
 
@@ -132,7 +133,7 @@ class Link:
                 raise BrokenLink(f"it announced a header of {end} bytes")
             if len(inbox) < end:
                 return
-            self._begin(*_decoder().decode(inbox[_LENGTH.size : end]), landing)
+            self._begin(*_decoder(len(Message.__subclasses__())).decode(inbox[_LENGTH.size : end]), landing)
             while self._unfilled and end < len(inbox):
                 nbytes = min(len(self._unfilled[0]), len(inbox) - end)
                 self._unfilled[0][:nbytes] = inbox[end : end + nbytes]

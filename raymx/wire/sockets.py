@@ -108,6 +108,10 @@ class SocketNetwork:
         packets, self._packets = self._packets, []
         return packets
 
+    @property
+    def is_sending(self) -> bool:
+        return bool(self._blocked)
+
     def abandon_landings(self) -> None:
         for link in self._links.values():
             link.abandon_landing()

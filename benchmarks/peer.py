@@ -1,0 +1,41 @@
+"""A plain Module loop that prints its milliseconds a step: `python peer.py KIND NET`. It knows nothing of raymx.
+
+KIND is dist_sync (under either launcher), horovod, single, two_contexts, or floor (half a batch, and no update).
+Its batches are ready in memory, and it computes no metric.
+"""
+
+import importlib
+import sys
+import time
+
+import mxnet as mx
+from nets import NETS, WARM_UP
+
+kind, net = sys.argv[1], NETS[sys.argv[2]]
+rows = net.batch_size // (1 if kind in ("single", "two_contexts") else 2)
+X, y = net.rows(8 * rows)
+batches = [mx.io.DataBatch([mx.nd.array(X[at::8])], [mx.nd.array(y[at::8])]) for at in range(8)]
+module = mx.mod.Module(net.symbol(), context=[mx.cpu(0), mx.cpu(1)] if kind == "two_contexts" else mx.cpu())
+module.bind([("data", (rows, *net.shape))], [("softmax_label", (rows,))])
+module.init_params(mx.init.Xavier())
+if kind == "horovod":
+    hvd = importlib.import_module("horovod.mxnet")
+    hvd.init()
+    optimizer = mx.optimizer.create(net.optimizer[0], rescale_grad=1 / rows, **net.optimizer[1])
+    module.init_optimizer(None, hvd.DistributedOptimizer(optimizer))
+else:
+    module.init_optimizer("dist_sync" if kind == "dist_sync" else "local", *net.optimizer)
+
+if kind == "floor":  # Both processes must be under way for the whole of each other's timing.
+    print("ready", flush=True)
+    input()
+for step in range(WARM_UP + net.steps):
+    if step == WARM_UP:
+        mx.nd.waitall()
+        began = time.perf_counter()
+    module.forward_backward(batches[step % 8])
+    if kind != "floor":
+        module.update()
+    module.get_outputs()[0].wait_to_read()
+mx.nd.waitall()
+print("ms", 1000 * (time.perf_counter() - began) / net.steps)

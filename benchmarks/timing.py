@@ -1,0 +1,65 @@
+"""Timing `Trainer.fit`, and printing figures beside their targets."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mxnet as mx
+
+import raymx
+from benchmarks.nets import WARM_UP, Net
+
+
+class StepClock:
+    """A callback that notes when each step ended, and where its time went."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+        self.steps: list[raymx.events.StepDone] = []
+
+    def __call__(self, event: raymx.events.Event) -> None:
+        if isinstance(event, raymx.events.StepDone):
+            self.times.append(time.perf_counter())
+            self.steps.append(event)
+
+    @property
+    def mean_ms(self) -> float:
+        """All that happens after the warm-up counts, snapshots too."""
+        return 1000 * (self.times[-1] - self.times[WARM_UP - 1]) / (len(self.times) - WARM_UP)
+
+    def phases_ms(self) -> dict[str, float]:
+        timed = self.steps[WARM_UP:]
+        return {name: round(1000 * statistics.fmean(step.phases[name] for step in timed), 2) for name in timed[0].phases}
+
+
+def trainer_for(net: Net, *, gluon: bool = False, **options: Any) -> raymx.Trainer:
+    if gluon:
+        block = net.block()
+        block.hybridize(static_alloc=True)
+        model = raymx.Model(block, loss=mx.gluon.loss.SoftmaxCrossEntropyLoss(), initializer=mx.init.Xavier())
+    else:
+        model = raymx.Model(net.symbol(), initializer=mx.init.Xavier())
+    defaults = {"optimizer": net.optimizer[0], "optimizer_params": net.optimizer[1], "workers": 2, "verbose": False}
+    return raymx.Trainer(model, **(defaults | options))
+
+
+def time_fit(trainer: raymx.Trainer, net: Net, steps: int | None = None, callbacks: Sequence[Callable[..., Any]] = ()) -> StepClock:
+    clock, size = StepClock(), WARM_UP + (steps or net.steps)
+    trainer.fit(*net.rows(64 * net.batch_size), num_epoch=1, epoch_size=size, batch_size=net.batch_size, callbacks=[clock, *callbacks])
+    return clock
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
+
+
+def judged(value: float, *, most: float | None = None, least: float | None = None) -> str:
+    is_met = value <= most if most is not None else value >= (least or 0)
+    return f"{value:.3g} ({'≤' if most is not None else '≥'} {least if most is None else most:g}{'' if is_met else ', MISSED'})"
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    for row in (header, ["---"] + ["--:"] * (len(header) - 1), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)

@@ -1,0 +1,48 @@
+"""A bucketed LSTM language model on Sherlock Holmes. With --compare, BucketingModule trains the same one."""
+
+import argparse
+import random
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+import raymx
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--data", type=Path, required=True, help="the folder with sherlockholmes.train.txt and .valid.txt")
+parser.add_argument("--num-epoch", type=int, default=3)
+parser.add_argument("--compare", action="store_true")
+args = parser.parse_args()
+
+BUCKETS, BATCH, WORDS, WIDTH, PADDING, RARE = [10, 20, 30, 50], 32, 2000, 64, 0, 1
+texts = {part: (args.data / f"sherlockholmes.{part}.txt").read_text() for part in ("train", "valid")}
+ids = {word: at for at, (word, _) in enumerate(Counter(texts["train"].split()).most_common(WORDS - 2), 2)}
+
+
+def sentences(part: str) -> Any:
+    random.seed(0)
+    np.random.seed(0)
+    encoded = [[ids.get(word, RARE) for word in sentence.split()] for sentence in texts[part].split(" . ")]
+    return mx.rnn.BucketSentenceIter([each for each in encoded if 1 < len(each) <= BUCKETS[-1]], BATCH, BUCKETS[:], PADDING, layout="TN")
+
+
+def sym_gen(length: int) -> tuple[Any, tuple[str], tuple[str]]:
+    words = mx.sym.Embedding(mx.sym.var("data"), input_dim=WORDS, output_dim=WIDTH, name="embed")
+    hidden, _ = mx.rnn.FusedRNNCell(WIDTH, prefix="lstm_").unroll(length, words, layout="TNC", merge_outputs=True)
+    scores = mx.sym.FullyConnected(mx.sym.reshape(hidden, (-1, WIDTH)), num_hidden=WORDS, name="out")
+    label = mx.sym.reshape(mx.sym.var("softmax_label"), -1)
+    return mx.sym.SoftmaxOutput(scores, label, use_ignore=True, ignore_label=PADDING, name="softmax"), ("data",), ("softmax_label",)
+
+
+settings = {"optimizer": "adam", "optimizer_params": {"learning_rate": 0.01}}
+with raymx.Trainer(raymx.Model(sym_gen, initializer=mx.init.Xavier()), workers=2, **settings) as trainer:
+    trainer.fit(sentences("train"), num_epoch=args.num_epoch, eval_metric=mx.metric.Perplexity(PADDING))
+    print(f"perplexity {trainer.score(sentences('valid'), eval_metric=mx.metric.Perplexity(PADDING))['perplexity']:.2f}")
+
+if args.compare:
+    module, metric = mx.mod.BucketingModule(sym_gen, BUCKETS[-1]), mx.metric.Perplexity(PADDING)
+    module.fit(sentences("train"), eval_metric=metric, num_epoch=args.num_epoch, initializer=mx.init.Xavier(), **settings)
+    print(f"perplexity of BucketingModule {module.score(sentences('valid'), metric)[0][1]:.2f}")

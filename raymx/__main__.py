@@ -1,0 +1,5 @@
+import sys
+
+from raymx.cli import main
+
+sys.exit(main())

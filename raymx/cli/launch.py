@@ -1,0 +1,17 @@
+"""raymx launch"""
+
+import argparse
+
+from raymx.launch import run_script
+from raymx.settings import Workers
+
+
+def run(options: argparse.Namespace) -> int:
+    return run_script(
+        options.script,
+        options.arguments,
+        workers=Workers(options.num_workers, cpus=options.cpus, device=options.device),
+        servers=options.num_servers,
+        max_restarts=options.max_restarts,
+        ports=options.ports,
+    )

@@ -1,0 +1,103 @@
+"""A cluster in one process, for the real coordinator, servers and workers. A seed decides every race and fault."""
+
+import random
+from collections import defaultdict, deque
+
+import raymx
+from raymx.cluster.local import NODE, LocalFleet
+from raymx.messages import COORDINATOR, Beat, Closed
+from raymx.plan.membership import Node
+from raymx.wire.memory import Switchboard
+from raymx.wire.packet import Packet
+
+
+class Chaos(Switchboard):
+    """Keeps the order within each link and no other. `watch(to, packet)` runs before each delivery."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.random = random.Random(seed)
+        self.links = defaultdict(deque)
+        self.frozen, self.cut = set(), set()
+        self.watch = lambda to, packet: None
+
+    def post(self, to, packet):
+        nodes = {self.networks[name].peer.node_id for name in (to, packet.sender) if name in self.networks}
+        if nodes in self.cut and COORDINATOR not in (to, packet.sender):
+            to, packet = packet.sender, Packet(to, Closed("timed out"))
+        self.links[packet.sender, to].append(packet)
+
+    def run(self):
+        while not self.arrived or self.random.random() < 0.5:
+            ready = [link for link, queue in self.links.items() if queue and not self.frozen.intersection(link)]
+            if not ready:
+                return
+            link = self.random.choice(ready)
+            self.watch(link[1], self.links[link][0])
+            if self.links[link] and not self.frozen.intersection(link):
+                self.deliver(link[1], self.links[link].popleft())
+
+    def beats(self):
+        return [Packet(name, Beat()) for name in self.handlers if name not in self.frozen]
+
+    def crash(self, name):
+        """What it had not quite sent is lost with it."""
+        for (sender, _), queue in self.links.items():
+            for _ in range(self.random.randint(0, len(queue)) if sender == name else 0):
+                queue.pop()
+        self.disconnect(name)
+
+
+class Cluster(LocalFleet):
+    def __init__(self, slots, seed=0):
+        """`slots` has the room for workers of each node. The first node is the driver's."""
+        super().__init__(Chaos(seed))
+        self.slots = {NODE if place == 0 else f"node-{place}": room for place, room in enumerate(slots)}
+        self.draining, self.requests, self.unstarted = set(), [], {}
+
+    def now(self):
+        self.net.listened_s += 0.003  # Time passes, but the same in every run.
+        return self.net.listened_s
+
+    def nodes(self):
+        return [Node(node, room, room, node in self.draining) for node, room in self.slots.items()]
+
+    def request(self, workers):
+        self.requests.append(workers)
+
+    def withdraw(self):
+        self.requests.append(0)
+
+    def kill(self, name):
+        if name not in self.board.frozen:  # A frozen member is out of reach, and may wake up.
+            super().kill(name)
+
+    def members(self, role="", node=None):
+        networks = self.board.networks
+        return [name for name in self.board.handlers if name.startswith(role) and node in (None, networks[name].peer.node_id)]
+
+    def add_node(self, room):
+        self.slots[f"node-{self.board.random.getrandbits(32):x}"] = room
+
+    def lose_node(self, node):
+        for name in self.members(node=node):
+            self.board.crash(name)
+        del self.slots[node]
+
+    def trainer(self, model, **options):
+        trainer = raymx.Trainer(model, verbose=False, **options)
+        trainer._open_fleet = lambda leave_cpus: self
+        return trainer
+
+    def when(self, condition, action):
+        """Act once, just before the first delivery for which `condition(to, packet)` holds. Gives [True] once it has."""
+        fired, before = [], self.board.watch
+
+        def watch(to, packet):
+            before(to, packet)
+            if not fired and condition(to, packet):
+                fired.append(True)
+                action()
+
+        self.board.watch = watch
+        return fired
