@@ -18,9 +18,13 @@ def launch(workers: int, servers: int, command: list[str], timeout_s: float = 90
         "DMLC_NUM_SERVER": str(servers),
         "OMP_NUM_THREADS": "1",
     }
-    roles = [("worker", command)] * workers + [(role, ["-c", "import mxnet"]) for role in ["scheduler"] + ["server"] * servers]
+    roles = [("worker", command)] * workers + [
+        (role, ["-c", "import mxnet"]) for role in ["scheduler"] + ["server"] * servers
+    ]
     processes = [
-        subprocess.Popen([sys.executable, *arguments], env=common | {"DMLC_ROLE": role}, stdout=subprocess.PIPE, text=True)
+        subprocess.Popen(
+            [sys.executable, *arguments], env=common | {"DMLC_ROLE": role}, stdout=subprocess.PIPE, text=True
+        )
         for role, arguments in roles
     ]
     try:

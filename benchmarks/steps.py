@@ -37,7 +37,12 @@ def run(command: list[str], **settings: str) -> float:
 
 def floor(name: str) -> float:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    pair = [subprocess.Popen([sys.executable, PEER, "floor", name], env=os.environ | NAIVE | {"OMP_NUM_THREADS": "1"}, **pipes) for _ in "ab"]
+    pair = [
+        subprocess.Popen(
+            [sys.executable, PEER, "floor", name], env=os.environ | NAIVE | {"OMP_NUM_THREADS": "1"}, **pipes
+        )
+        for _ in "ab"
+    ]
     for process in pair:
         process.stdout.readline()
     for process in pair:
@@ -61,7 +66,19 @@ def contenders(name: str, horovod: str | None, phases: dict[str, dict[str, float
         return clock.mean_ms
 
     single = [sys.executable, PEER, "single", name]
-    mpirun = ["mpirun", "--allow-run-as-root", "-np", "2", "--mca", "btl", "self,vader", horovod or "", PEER, "horovod", name]
+    mpirun = [
+        "mpirun",
+        "--allow-run-as-root",
+        "-np",
+        "2",
+        "--mca",
+        "btl",
+        "self,vader",
+        horovod or "",
+        PEER,
+        "horovod",
+        name,
+    ]
     return {
         "raymx": [lambda: fit(False)],
         "MXNet dist_sync": [lambda n=n: slowest(launch(2, n, [PEER, "dist_sync", name])) for n in (1, 2)],
@@ -94,16 +111,37 @@ def main() -> None:
         print(name, {who: spread(each[name]) for who, each in times.items()}, file=sys.stderr)
 
     def ratios(over: str, under: str, bounds: tuple[float, ...], kind: str) -> list[str]:
-        medians = {name: statistics.median(times[over][name]) / statistics.median(times[under][name]) for name in options.nets}
-        return [judged(medians[name], **{kind: bound}) if bound else f"{medians[name]:.3g}" for name, bound in zip(NETS, bounds) if name in medians]
+        medians = {
+            name: statistics.median(times[over][name]) / statistics.median(times[under][name]) for name in options.nets
+        }
+        return [
+            judged(medians[name], **{kind: bound}) if bound else f"{medians[name]:.3g}"
+            for name, bound in zip(NETS, bounds)
+            if name in medians
+        ]
 
-    print_table(["ms a step, median (range)", *options.nets], [[who, *map(spread, each.values())] for who, each in times.items()])
-    rows = [[f"Times as fast as {who}", *ratios(who, "raymx", TARGETS[who], "least")] for who in list(TARGETS)[:3] if who in times]
+    print_table(
+        ["ms a step, median (range)", *options.nets],
+        [[who, *map(spread, each.values())] for who, each in times.items()],
+    )
+    rows = [
+        [f"Times as fast as {who}", *ratios(who, "raymx", TARGETS[who], "least")]
+        for who in list(TARGETS)[:3]
+        if who in times
+    ]
     rows.append(["Step time over the floor", *ratios("raymx", "Floor", TARGETS["Floor"], "most")])
     rows.append(["Block over Symbol", *ratios("raymx, as a hybridized Block", "raymx", (0, 1.15, 0, 1.15), "most")])
-    rows.append(["raymx launch, times as fast as dist_sync", *ratios("MXNet dist_sync", "The dist_sync script under raymx launch", (1.2, 0, 1.2, 1.2), "least")])
+    rows.append(
+        [
+            "raymx launch, times as fast as dist_sync",
+            *ratios("MXNet dist_sync", "The dist_sync script under raymx launch", (1.2, 0, 1.2, 1.2), "least"),
+        ]
+    )
     print_table(["Ratio (target)", *options.nets], rows)
-    print_table(["ms of a raymx step", *options.nets], [[phase, *(each[phase] for each in phases.values())] for phase in phases[options.nets[0]]])
+    print_table(
+        ["ms of a raymx step", *options.nets],
+        [[phase, *(each[phase] for each in phases.values())] for phase in phases[options.nets[0]]],
+    )
 
 
 if __name__ == "__main__":

@@ -30,7 +30,9 @@ class StepClock:
 
     def phases_ms(self) -> dict[str, float]:
         timed = self.steps[WARM_UP:]
-        return {name: round(1000 * statistics.fmean(step.phases[name] for step in timed), 2) for name in timed[0].phases}
+        return {
+            name: round(1000 * statistics.fmean(step.phases[name] for step in timed), 2) for name in timed[0].phases
+        }
 
 
 def trainer_for(net: Net, *, gluon: bool = False, **options: Any) -> raymx.Trainer:
@@ -44,9 +46,17 @@ def trainer_for(net: Net, *, gluon: bool = False, **options: Any) -> raymx.Train
     return raymx.Trainer(model, **(defaults | options))
 
 
-def time_fit(trainer: raymx.Trainer, net: Net, steps: int | None = None, callbacks: Sequence[Callable[..., Any]] = ()) -> StepClock:
+def time_fit(
+    trainer: raymx.Trainer, net: Net, steps: int | None = None, callbacks: Sequence[Callable[..., Any]] = ()
+) -> StepClock:
     clock, size = StepClock(), WARM_UP + (steps or net.steps)
-    trainer.fit(*net.rows(64 * net.batch_size), num_epoch=1, epoch_size=size, batch_size=net.batch_size, callbacks=[clock, *callbacks])
+    trainer.fit(
+        *net.rows(64 * net.batch_size),
+        num_epoch=1,
+        epoch_size=size,
+        batch_size=net.batch_size,
+        callbacks=[clock, *callbacks],
+    )
     return clock
 
 

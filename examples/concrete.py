@@ -19,7 +19,9 @@ net.add(mx.gluon.nn.Dense(64, "relu"), mx.gluon.nn.Dense(1))
 net.hybridize()
 model = raymx.Model(net, loss=mx.gluon.loss.L2Loss(), initializer=mx.init.Xavier())
 
-with raymx.Trainer(model, optimizer="adam", optimizer_params={"learning_rate": 0.03}, workers=2, verbose=False) as trainer:
+with raymx.Trainer(
+    model, optimizer="adam", optimizer_params={"learning_rate": 0.03}, workers=2, verbose=False
+) as trainer:
     slower = raymx.callbacks.ReduceOnPlateau("train-rmse", factor=0.5, patience=4)
     result = trainer.fit(X[train], table.y[train], num_epoch=80, batch_size=32, callbacks=slower)
 print(f"rmse {result.model.score(X[test], table.y[test])['rmse']:.2f}")

@@ -42,7 +42,11 @@ def main() -> None:
     parser.add_argument("--prefix", default="runs/fashion", help="where the model is saved")
     args = parser.parse_args()
 
-    train, test, epochs = read(args.data, "train"), read(args.data, "t10k"), args.num_epoch or (10 if args.net == "mlp" else 3)
+    train, test, epochs = (
+        read(args.data, "train"),
+        read(args.data, "t10k"),
+        args.num_epoch or (10 if args.net == "mlp" else 3),
+    )
     schedule = mx.lr_scheduler.CosineScheduler(epochs * -(-len(train) // 128), base_lr=0.002)
     with raymx.Trainer(
         raymx.Model(mlp() if args.net == "mlp" else convnet(), initializer=mx.init.Xavier()),

@@ -36,7 +36,12 @@ model = raymx.Model(
     fixed_param_names=frozen,
 )
 with raymx.Trainer(model, optimizer="adam", optimizer_params={"learning_rate": 0.003}, workers=2) as trainer:
-    result = trainer.fit(*as_cifar("train", args.rows), num_epoch=1, batch_size=32, eval_data=as_cifar("t10k", args.rows // 5))
-moved = sum(not np.array_equal(result.model.arg_params[name].asnumpy(), pretrained.arg_params[name].asnumpy()) for name in frozen)
+    result = trainer.fit(
+        *as_cifar("train", args.rows), num_epoch=1, batch_size=32, eval_data=as_cifar("t10k", args.rows // 5)
+    )
+moved = sum(
+    not np.array_equal(result.model.arg_params[name].asnumpy(), pretrained.arg_params[name].asnumpy())
+    for name in frozen
+)
 print(f"{len(frozen)} frozen parameters, of which changed {moved}")
 print(f"accuracy {result.history[-1]['val-accuracy']:.4f}")

@@ -21,7 +21,9 @@ batches = estimator.create_training_data_loader(transformation.apply(dataset))  
 names = get_hybrid_forward_input_names(type(network))
 model = raymx.Model(network, data_names=names, initializer=mx.init.Xavier())
 with raymx.Trainer(model, optimizer="adam", optimizer_params={"learning_rate": 0.01}, workers=2) as trainer:
-    trainer.fit(({name: batch[name] for name in names} for batch in batches), num_epoch=3, epoch_size=30, clip_global_norm=10)
+    trainer.fit(
+        ({name: batch[name] for name in names} for batch in batches), num_epoch=3, epoch_size=30, clip_global_norm=10
+    )
 
 forecasts = estimator.create_predictor(transformation, network).predict(dataset)
 errors = [np.abs(forecast.mean / each[-DAY:] - 1).mean() for forecast, each in zip(forecasts, series)]

@@ -22,7 +22,9 @@ rows = read(args.data, "train")
 args.out.mkdir(parents=True, exist_ok=True)
 for start in range(0, args.rows, 5000):
     pixels = pyarrow.FixedSizeListArray.from_arrays(rows.X[start : start + 5000].ravel(), 784)
-    pyarrow.parquet.write_table(pyarrow.table({"pixels": pixels, "label": rows.y[start : start + 5000]}), args.out / f"{start}.parquet")
+    pyarrow.parquet.write_table(
+        pyarrow.table({"pixels": pixels, "label": rows.y[start : start + 5000]}), args.out / f"{start}.parquet"
+    )
 
 
 def as_inputs(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -1,22 +1,29 @@
 """Packs Fashion-MNIST as RecordIO, and trains from that file with random shifts and flips made on the workers."""
 
 import argparse
+import io
 from pathlib import Path
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 from fashion_mnist import mlp, read
+from PIL import Image
 
 import raymx
 
 
+def png(image: np.ndarray) -> bytes:
+    Image.fromarray(image).save(file := io.BytesIO(), "png")
+    return file.getvalue()
+
+
 def pack(rows: Any, count: int, path: Path) -> str:
-    """The images become PGM files, which need no encoder. MXNet's im2rec would write JPEG or PNG."""
+    """As MXNet's im2rec would."""
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = mx.recordio.MXRecordIO(str(path), "w")
     for number, (image, label) in enumerate(zip(rows.X[:count], rows.y)):
-        writer.write(mx.recordio.pack(mx.recordio.IRHeader(0, float(label), number, 0), b"P5 28 28 255\n" + image.tobytes()))
+        writer.write(mx.recordio.pack(mx.recordio.IRHeader(0, float(label), number, 0), png(image[0])))
     writer.close()
     return str(path)
 

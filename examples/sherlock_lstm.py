@@ -26,7 +26,9 @@ def sentences(part: str) -> Any:
     random.seed(0)
     np.random.seed(0)
     encoded = [[ids.get(word, RARE) for word in sentence.split()] for sentence in texts[part].split(" . ")]
-    return mx.rnn.BucketSentenceIter([each for each in encoded if 1 < len(each) <= BUCKETS[-1]], BATCH, BUCKETS[:], PADDING, layout="TN")
+    return mx.rnn.BucketSentenceIter(
+        [each for each in encoded if 1 < len(each) <= BUCKETS[-1]], BATCH, BUCKETS[:], PADDING, layout="TN"
+    )
 
 
 def sym_gen(length: int) -> tuple[Any, tuple[str], tuple[str]]:
@@ -34,15 +36,23 @@ def sym_gen(length: int) -> tuple[Any, tuple[str], tuple[str]]:
     hidden, _ = mx.rnn.FusedRNNCell(WIDTH, prefix="lstm_").unroll(length, words, layout="TNC", merge_outputs=True)
     scores = mx.sym.FullyConnected(mx.sym.reshape(hidden, (-1, WIDTH)), num_hidden=WORDS, name="out")
     label = mx.sym.reshape(mx.sym.var("softmax_label"), -1)
-    return mx.sym.SoftmaxOutput(scores, label, use_ignore=True, ignore_label=PADDING, name="softmax"), ("data",), ("softmax_label",)
+    return (
+        mx.sym.SoftmaxOutput(scores, label, use_ignore=True, ignore_label=PADDING, name="softmax"),
+        ("data",),
+        ("softmax_label",),
+    )
 
 
 settings = {"optimizer": "adam", "optimizer_params": {"learning_rate": 0.01}}
 with raymx.Trainer(raymx.Model(sym_gen, initializer=mx.init.Xavier()), workers=2, **settings) as trainer:
     trainer.fit(sentences("train"), num_epoch=args.num_epoch, eval_metric=mx.metric.Perplexity(PADDING))
-    print(f"perplexity {trainer.score(sentences('valid'), eval_metric=mx.metric.Perplexity(PADDING))['perplexity']:.2f}")
+    print(
+        f"perplexity {trainer.score(sentences('valid'), eval_metric=mx.metric.Perplexity(PADDING))['perplexity']:.2f}"
+    )
 
 if args.compare:
     module, metric = mx.mod.BucketingModule(sym_gen, BUCKETS[-1]), mx.metric.Perplexity(PADDING)
-    module.fit(sentences("train"), eval_metric=metric, num_epoch=args.num_epoch, initializer=mx.init.Xavier(), **settings)
+    module.fit(
+        sentences("train"), eval_metric=metric, num_epoch=args.num_epoch, initializer=mx.init.Xavier(), **settings
+    )
     print(f"perplexity of BucketingModule {module.score(sentences('valid'), metric)[0][1]:.2f}")

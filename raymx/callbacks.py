@@ -40,7 +40,9 @@ class _Patience:
     def _has_run_out(self, event: events.Event) -> bool:
         if isinstance(event, events.EpochDone):
             value = event.metrics[self.watches]
-            improved = not math.isnan(value) and (self.best is None or self._sign * (value - self.best) > self.min_delta)
+            improved = not math.isnan(value) and (
+                self.best is None or self._sign * (value - self.best) > self.min_delta
+            )
             self.best, self.waited = (value, 0) if improved else (self.best, self.waited + 1)
         return self.waited >= self.patience
 
@@ -100,7 +102,9 @@ class TensorBoard:
         elif self._writer and isinstance(event, events.FitEnded):
             self._writer.close()
             self._writer = None
-        elif isinstance(event, events.EpochDone) or (isinstance(event, events.StepDone) and event.step % self._every_steps == 0):
+        elif isinstance(event, events.EpochDone) or (
+            isinstance(event, events.StepDone) and event.step % self._every_steps == 0
+        ):
             for name, value in _figures(event).items():
                 self._writer.add_scalar(name.replace("train-", "train/").replace("val-", "val/"), value, event.step)
 
@@ -108,7 +112,11 @@ class TensorBoard:
 def _figures(event: events.StepDone | events.EpochDone) -> dict[str, float]:
     if isinstance(event, events.EpochDone):
         return event.metrics
-    return {"learning_rate": event.learning_rate, "rows_per_second": event.rows / event.seconds, "workers": event.workers}
+    return {
+        "learning_rate": event.learning_rate,
+        "rows_per_second": event.rows / event.seconds,
+        "workers": event.workers,
+    }
 
 
 class RayMetrics:
@@ -134,7 +142,9 @@ class Timeline:
     In the `profile_steps`, counted from 1, MXNet's profiler runs on the workers, and each operator is shown.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, profile_steps: Iterable[int] = (), most_steps: int = 10_000) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], *, profile_steps: Iterable[int] = (), most_steps: int = 10_000
+    ) -> None:
         self.profile_steps = frozenset(profile_steps)
         self._path, self._most_steps = Path(path), most_steps
 
@@ -144,7 +154,11 @@ class Timeline:
 
     def __call__(self, event: events.Event) -> None:
         self._steps += isinstance(event, events.StepDone)
-        if not isinstance(event, events.StepDone) or self._steps <= self._most_steps or event.step in self.profile_steps:
+        if (
+            not isinstance(event, events.StepDone)
+            or self._steps <= self._most_steps
+            or event.step in self.profile_steps
+        ):
             self._tracks.add(event)
         if isinstance(event, events.FitEnded):
             self._write()

@@ -75,7 +75,9 @@ def _launch(task: Call | Script, workers: int | Workers, store: Store, max_resta
         for attempt in range(max_restarts + 1):
             places = _await_room(fleet, settings, store.servers, avoided)
             names = _start(fleet, task, parcel, places, attempt)
-            ended = Supervisor(fleet, settings, *([name for name in names if name.startswith(kind)] for kind in ("worker", "server")))
+            ended = Supervisor(
+                fleet, settings, *([name for name in names if name.startswith(kind)] for kind in ("worker", "server"))
+            )
             ended.run()
             avoided = {names[failure.member] for failure in ended.failures[:1] if failure.error == "DeadNodeError"}
             for name in names:
@@ -109,13 +111,17 @@ def _start(
     """Gives each member's node, by its name."""
     names: dict[str, str] = {}
     counts = {kind: sum(each == kind for each, _ in places) for kind in ("worker", "server")}
-    is_far = isinstance(task, Script) and any(node != fleet.net.peer.node_id for kind, node in places if kind == "worker")
+    is_far = isinstance(task, Script) and any(
+        node != fleet.net.peer.node_id for kind, node in places if kind == "worker"
+    )
     far_parcel = shipping.pack(task.packed(), "the script") if is_far and isinstance(task, Script) else parcel
     for kind, node_id in places:
         number = sum(name.startswith(kind) for name in names)
         local_rank = sum(name.startswith(kind) and node == node_id for name, node in names.items())
         names[name := f"{kind}-{attempt}-{number}"] = node_id
-        posting = fleet.posting(name, "raymx.kvstore.server:StoreServer", listens=kind == "server", overlaps=kind == "worker")
+        posting = fleet.posting(
+            name, "raymx.kvstore.server:StoreServer", listens=kind == "server", overlaps=kind == "worker"
+        )
         posting.environment.update({role.VARIABLE: kind})
         if kind == "server":
             fleet.start(name, kind, node_id, Host, posting)

@@ -23,7 +23,9 @@ os.environ.update(
     MXNET_SUBGRAPH_VERBOSE="0",
 )
 
-settings.register_profile("raymx", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "raymx", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("raymx")
 pytest.register_assert_rewrite("tests.support")
 
@@ -37,9 +39,9 @@ def shared():
     return SHARED
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="class")
 def private_ray():
-    """One private Ray for all of a module's tests."""
+    """One private Ray for all of a class's tests."""
     from raymx.cluster.connection import Connection
 
     connection = Connection(verbose=False)

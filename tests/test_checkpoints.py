@@ -24,11 +24,22 @@ X, y = blobs(40)
 
 
 def warm_up():
-    return {"learning_rate": 0.02, "lr_scheduler": mx.lr_scheduler.FactorScheduler(4, 0.5, base_lr=0.02, warmup_steps=3)}
+    return {
+        "learning_rate": 0.02,
+        "lr_scheduler": mx.lr_scheduler.FactorScheduler(4, 0.5, base_lr=0.02, warmup_steps=3),
+    }
 
 
 def run(checkpoint=None, workers=3, servers=2, optimizer="adam", net=None, params=None, seed=0, data=(X, y), **options):
-    trainer = local(nets.touchy() if net is None else net, workers, optimizer=optimizer, optimizer_params=params or warm_up(), kvstore=raymx.Store(servers=servers), checkpoint=checkpoint, seed=seed)
+    trainer = local(
+        nets.touchy() if net is None else net,
+        workers,
+        optimizer=optimizer,
+        optimizer_params=params or warm_up(),
+        kvstore=raymx.Store(servers=servers),
+        checkpoint=checkpoint,
+        seed=seed,
+    )
     metrics = ["acc", "pcc", mx.metric.np(lambda label, output: output[:, 0].mean())]
     return trainer.fit(*data, **({"num_epoch": 3, "batch_size": 12, "eval_metric": metrics} | options))
 
@@ -62,9 +73,15 @@ def test_scenario_11_a_run_resumes_from_every_one_of_its_steps_on_another_cluste
         assert_same_run(result, calm)
 
 
-@pytest.mark.parametrize("optimizer", [name for name, kind in mx.optimizer.Optimizer.opt_registry.items() if name != "groupadagrad"])
+@pytest.mark.parametrize(
+    "optimizer", [name for name, kind in mx.optimizer.Optimizer.opt_registry.items() if name != "groupadagrad"]
+)
 def test_every_optimizers_state_is_saved_whole(optimizer, tmp_path):
-    params = warm_up() | ({"momentum": 0.9} if optimizer in ("sgd", "nag", "lars", "lbsgd") else {}) | ({"batch_scale": 2} if optimizer == "lbsgd" else {})
+    params = (
+        warm_up()
+        | ({"momentum": 0.9} if optimizer in ("sgd", "nag", "lars", "lbsgd") else {})
+        | ({"batch_scale": 2} if optimizer == "lbsgd" else {})
+    )
     options = {"optimizer": optimizer, "params": params, "net": nets.mlp(400), "num_epoch": 2}
     run(tmp_path, callbacks=stop_after(3), **options)
     assert_same_run(run(tmp_path, servers=3, **options), run(**options))
@@ -79,7 +96,10 @@ def test_a_chosen_rate_survives_unless_a_new_one_is_given(tmp_path):
     assert trainer(1).fit(ones, num_epoch=2, batch_size=2).model.arg_params["w_weight"].asscalar() == -22
     result = trainer(100).fit(ones, num_epoch=3, batch_size=2)
     assert result.model.arg_params["w_weight"].asscalar() == -222
-    assert of_kind(result.events, events.Resumed)[0].notes == ("learning_rate was 1 and is now 100", "num_epoch was 2 and is now 3")
+    assert of_kind(result.events, events.Resumed)[0].notes == (
+        "learning_rate was 1 and is now 100",
+        "num_epoch was 2 and is now 3",
+    )
 
 
 def test_a_finished_run_says_so_and_starts_nothing(tmp_path, calm, monkeypatch):
@@ -137,7 +157,14 @@ def test_pruning_keeps_the_newest_the_best_and_other_peoples_files(tmp_path):
     leave_notes = at_step(7, lambda: eventually(notes.parent.exists) and notes.touch())
 
     settings = raymx.Checkpoints(tmp_path, keep=2, best="val-accuracy")
-    run(settings, num_epoch=5, eval_data=(X[:5], y[:5]), validation_metric=scripted, epoch_end_callback=lambda *_: epochs.append(1), callbacks=leave_notes)
+    run(
+        settings,
+        num_epoch=5,
+        eval_data=(X[:5], y[:5]),
+        validation_metric=scripted,
+        epoch_end_callback=lambda *_: epochs.append(1),
+        callbacks=leave_notes,
+    )
     assert steps_in(tmp_path) == ["step-000004", "step-000008", "step-000016", "step-000020"]
     assert [path.name for path in (tmp_path / "step-000004").iterdir()] == ["notes.txt"]
 
@@ -179,7 +206,11 @@ def test_version_1_opens_for_ever(tmp_path):
     assert of_kind(result.events, events.Resumed)[0].step == 6
     expected = json.loads((ROOT / "tests/fixtures/checkpoint-v1-result.json").read_text())
     got = values_of(result.model)
-    assert_close({name: got[name] for name in expected["weights"]}, {name: np.array(each) for name, each in expected["weights"].items()}, 1e-3)
+    assert_close(
+        {name: got[name] for name in expected["weights"]},
+        {name: np.array(each) for name, each in expected["weights"].items()},
+        1e-3,
+    )
     assert [epoch["train-accuracy"] for epoch in result.history] == expected["accuracies"]
 
 
@@ -206,7 +237,15 @@ for fatal in range(1000):
 @pytest.mark.filterwarnings("ignore::raymx.checkpoint.archive.CheckpointWarning")
 def test_scenario_15_the_writer_is_killed_at_every_file_operation(tmp_path, calm):
     environment = os.environ | {"MXNET_ENGINE_TYPE": "NaiveEngine"}  # It has no threads for a fork to lose.
-    kills = int(subprocess.run([sys.executable, "-c", KILLED_WRITER, tmp_path], cwd=ROOT, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    kills = int(
+        subprocess.run(
+            [sys.executable, "-c", KILLED_WRITER, tmp_path],
+            cwd=ROOT,
+            env=environment,
+            stdout=subprocess.PIPE,
+            check=True,
+        ).stdout
+    )
     resumed_at = []
     for fatal in range(kills):
         result = run(raymx.Checkpoints(tmp_path / str(fatal), keep=1))
@@ -235,7 +274,12 @@ def test_an_unwritable_path_fails_before_step_1(tmp_path, monkeypatch):
 def disk(monkeypatch):
     """While `disk.is_set()`, state.params is written to the kernel's device that is always full."""
     full = threading.Event()
-    monkeypatch.setattr(folder, "open", lambda path, mode: builtins.open("/dev/full" if full.is_set() and "state" in path else path, mode), raising=False)  # noqa: SIM115
+    monkeypatch.setattr(
+        folder,
+        "open",
+        lambda path, mode: builtins.open("/dev/full" if full.is_set() and "state" in path else path, mode),
+        raising=False,
+    )  # noqa: SIM115
     return full
 
 
@@ -262,7 +306,13 @@ def test_fit_does_not_return_with_its_last_checkpoint_unwritten(tmp_path, disk):
 
 def test_async_checkpoints_use_every_row_once(tmp_path):
     def fit(**options):
-        trainer = local(nets.row_counter(50), 3, kvstore="dist_async", checkpoint=raymx.Checkpoints(tmp_path, every_steps=4), **nets.counting)
+        trainer = local(
+            nets.row_counter(50),
+            3,
+            kvstore="dist_async",
+            checkpoint=raymx.Checkpoints(tmp_path, every_steps=4),
+            **nets.counting,
+        )
         return trainer.fit(np.arange(50), num_epoch=2, batch_size=3, **options)
 
     assert fit(callbacks=stop_after(6)).steps < 17
@@ -284,7 +334,9 @@ def s3(monkeypatch):
     server = make_server("127.0.0.1", 0, app, threaded=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     url, bucket = f"http://127.0.0.1:{server.port}", f"runs-{server.port}"
-    boto3.client("s3", "us-east-1", endpoint_url=url, aws_access_key_id="k", aws_secret_access_key="s").create_bucket(Bucket=bucket)
+    boto3.client("s3", "us-east-1", endpoint_url=url, aws_access_key_id="k", aws_secret_access_key="s").create_bucket(
+        Bucket=bucket
+    )
     monkeypatch.setattr(lock, "RENEW_S", 0.2)
     monkeypatch.setattr(lock, "EXPIRES_S", 1.5)
     options = {"endpoint_url": url, "key": "k", "secret": "s", "client_kwargs": {"region_name": "us-east-1"}}
@@ -295,7 +347,13 @@ def s3(monkeypatch):
 def test_s3_resumes_prunes_and_outlasts_an_outage(s3, calm):
     settings, outage = s3
     run(settings(keep=1), callbacks=stop_after(5))
-    result = run(settings(keep=1), callbacks=[at_step(7, outage.set), lambda event: outage.clear() if isinstance(event, events.CheckpointFailed) else None])
+    result = run(
+        settings(keep=1),
+        callbacks=[
+            at_step(7, outage.set),
+            lambda event: outage.clear() if isinstance(event, events.CheckpointFailed) else None,
+        ],
+    )
     assert of_kind(result.events, events.CheckpointFailed)
     assert_same_run(result, calm)
     bucket = folder.Folder(settings().path, settings().storage_options)

@@ -32,7 +32,9 @@ def calm(optimizer="adam", slices=4):
 def survive(cluster, workers=4, optimizer="adam", slices=4, callbacks=(), **options):
     """Train, and check that it went as if nothing had happened."""
     steps, trainer = [], cluster.trainer(nets.touchy(), optimizer=optimizer, workers=workers, **options)
-    result = trainer.fit(X, y, **FIT, callbacks=callbacks, batch_end_callback=lambda param: steps.append((param.epoch, param.nbatch)))
+    result = trainer.fit(
+        X, y, **FIT, callbacks=callbacks, batch_end_callback=lambda param: steps.append((param.epoch, param.nbatch))
+    )
     assert_same_bits(result.model, calm(optimizer, slices).model)
     assert figures(result) == figures(calm(optimizer, slices))
     assert steps == list(itertools.product(range(2), range(4)))
@@ -79,12 +81,17 @@ def test_random_fault_schedules_change_no_bit(seeds, monkeypatch):
     for seed in seeds:
         dice = random.Random(seed)
         monkeypatch.setattr(keeper.Keeper, "is_due", lambda self, dice=dice: dice.random() < 0.25)
-        slots, (count, slices) = dice.choice([(5,), (2, 2, 1), (0, 3, 2), (1, 1, 1, 1, 1)]), dice.choice([(4, 4), (3, 5), (5, 5)])
+        slots, (count, slices) = (
+            dice.choice([(5,), (2, 2, 1), (0, 3, 2), (1, 1, 1, 1, 1)]),
+            dice.choice([(4, 4), (3, 5), (5, 5)]),
+        )
         servers, cluster, fired = dice.choice([None, None, 1, 3]), Cluster(slots, seed), []
         first = dice.randrange(deliveries(slots, count, slices, servers) * 9 // 10)
         for moment in [first, *(first + dice.choice([1, 3, 10, 30, 60]) for _ in range(dice.randint(0, 2)))]:
             counter = itertools.count()
-            fired.append(cluster.when(lambda *_, c=counter, at=moment: next(c) == at, functools.partial(strike, cluster, dice)))
+            fired.append(
+                cluster.when(lambda *_, c=counter, at=moment: next(c) == at, functools.partial(strike, cluster, dice))
+            )
         options = {"optimizer": dice.choice(["adam", "adam", "nadam"]), "kvstore": raymx.Store(servers=servers)}
         try:
             result = survive(cluster, raymx.Workers(count, slices=slices), slices=slices, **options)
@@ -98,7 +105,9 @@ def test_random_fault_schedules_change_no_bit(seeds, monkeypatch):
 
 def is_of_step(cluster, step):
     """A test of a packet that holds once the orders for this step are on their way."""
-    seen = cluster.when(lambda to, packet: isinstance(packet.message, m.Train) and packet.message.step == step - 1, lambda: None)
+    seen = cluster.when(
+        lambda to, packet: isinstance(packet.message, m.Train) and packet.message.step == step - 1, lambda: None
+    )
     return lambda: bool(seen)
 
 
@@ -108,12 +117,16 @@ def is_of_step(cluster, step):
 def test_scenarios_13_and_17_a_death_at_any_point_of_a_step(victim, point, step):
     cluster = Cluster([2, 2])
     has_begun = is_of_step(cluster, step)
-    fired = cluster.when(lambda to, packet: has_begun() and isinstance(packet.message, point), lambda: cluster.board.crash(victim))
+    fired = cluster.when(
+        lambda to, packet: has_begun() and isinstance(packet.message, point), lambda: cluster.board.crash(victim)
+    )
     result = survive(cluster)
     assert fired and [event.member for event in of_kind(result.events, events.MemberLost)] == [victim]
 
 
-@pytest.mark.parametrize("point", [m.Hello, m.Load, m.Serve, m.Serving, m.Attach, m.Pull, m.Evaluate, m.Snap, m.Snapped])
+@pytest.mark.parametrize(
+    "point", [m.Hello, m.Load, m.Serve, m.Serving, m.Attach, m.Pull, m.Evaluate, m.Snap, m.Snapped]
+)
 @pytest.mark.parametrize("victim", ["worker-1", "server-1"])
 def test_a_death_during_start_up_evaluation_or_a_snapshot(victim, point):
     cluster = Cluster([2, 2])
@@ -135,7 +148,12 @@ def test_scenario_2_a_new_rate_reaches_the_servers_and_is_replayed(kill):
     cluster, seen = Cluster([2]), []
     trainer = cluster.trainer(nets.one_weight(), optimizer_params={"learning_rate": 0.1}, workers=2)
     callbacks = [seen.append, at_step(5, lambda: setattr(trainer, "learning_rate", 0.01))]
-    result = trainer.fit(np.ones((20, 1)), num_epoch=1, batch_size=2, callbacks=callbacks + [at_step(7, lambda: cluster.board.crash("server-0"))] * kill)
+    result = trainer.fit(
+        np.ones((20, 1)),
+        num_epoch=1,
+        batch_size=2,
+        callbacks=callbacks + [at_step(7, lambda: cluster.board.crash("server-0"))] * kill,
+    )
     assert result.model.arg_params["w_weight"].asscalar() == pytest.approx(-0.55)
     assert [event.learning_rate for event in of_kind(seen, events.StepDone)] == [0.1] * 5 + [0.01] * 5
     assert len(of_kind(seen, events.MemberLost)) == kill
@@ -155,9 +173,17 @@ def test_scenario_12_each_row_once_through_a_drain_a_kill_and_growth(kvstore):
         trainer.resize(5)
 
     actions = [at_step(1, drain), at_step(4, lambda: cluster.lose_node("node-1")), at_step(6, grow)]
-    result = trainer.fit(np.arange(103), num_epoch=1, batch_size=12, callbacks=actions, batch_end_callback=lambda _: counts.append(len(trainer.status().workers)))
+    result = trainer.fit(
+        np.arange(103),
+        num_epoch=1,
+        batch_size=12,
+        callbacks=actions,
+        batch_end_callback=lambda _: counts.append(len(trainer.status().workers)),
+    )
     assert nets.uses(result.model) == [1] * 103
-    assert counts[-1] == 5 and (kvstore == "dist_async" or [count for count, _ in itertools.groupby(counts)] == [4, 3, 2, 5])
+    assert counts[-1] == 5 and (
+        kvstore == "dist_async" or [count for count, _ in itertools.groupby(counts)] == [4, 3, 2, 5]
+    )
 
 
 def test_a_drain_loses_nothing_even_if_it_takes_the_only_server():
@@ -185,7 +211,11 @@ def test_scenario_18_below_the_minimum_it_waits_visibly_and_goes_on():
             waits.append(event)
             cluster.add_node(1) if len(waits) == 2 else None
 
-    survive(cluster, raymx.Workers((2, 4), slices=4), callbacks=[at_step(3, lambda: cluster.lose_node("node-1")), add_a_node])
+    survive(
+        cluster,
+        raymx.Workers((2, 4), slices=4),
+        callbacks=[at_step(3, lambda: cluster.lose_node("node-1")), add_a_node],
+    )
     assert [(event.step, event.what[:11]) for event in waits] == [(3, "2 worker(s)")] * 2
 
 
@@ -208,8 +238,12 @@ def test_stop_ends_a_pause():
 @pytest.mark.parametrize("rows", [103, 2])
 def test_scenario_10_predictions_are_complete_and_in_order_despite_a_death(rows):
     cluster, data = Cluster([4]), blobs(rows)[0]
-    fired = cluster.when(lambda to, packet: isinstance(packet.message, m.Evaluate), lambda: cluster.board.crash("worker-0"))
-    np.testing.assert_array_equal(cluster.trainer(calm().model, workers=4).predict(data, batch_size=10), calm().model.predict(data, batch_size=10))
+    fired = cluster.when(
+        lambda to, packet: isinstance(packet.message, m.Evaluate), lambda: cluster.board.crash("worker-0")
+    )
+    np.testing.assert_array_equal(
+        cluster.trainer(calm().model, workers=4).predict(data, batch_size=10), calm().model.predict(data, batch_size=10)
+    )
     assert fired
 
 
@@ -218,11 +252,16 @@ def test_a_frozen_member_is_dropped_after_the_timeout_and_does_no_harm_when_it_w
         cluster = Cluster([2, 2])
         has_begun = is_of_step(cluster, 3)
         point = m.Train if victim == "worker-2" else m.Commit
-        cluster.when(lambda to, packet: has_begun() and (to, type(packet.message)) == (victim, point), lambda: cluster.board.frozen.add(victim))  # noqa: B023
+        cluster.when(
+            lambda to, packet: has_begun() and (to, type(packet.message)) == (victim, point),
+            lambda: cluster.board.frozen.add(victim),
+        )  # noqa: B023
         result = survive(cluster, callbacks=at_step(5, cluster.board.frozen.clear))
         (lost,) = of_kind(result.events, events.MemberLost)
         assert (lost.member, lost.reason[:12]) == (victim, "no heartbeat") and 10 < lost.seconds < 11
-        assert point not in [type(packet.message) for packet in cluster.board.links[m.COORDINATOR, victim]]  # It woke up, and did as it had been told.
+        assert point not in [
+            type(packet.message) for packet in cluster.board.links[m.COORDINATOR, victim]
+        ]  # It woke up, and did as it had been told.
 
 
 def test_a_killed_worker_of_a_range_changes_no_bit_while_its_replacement_is_coming():
@@ -240,14 +279,20 @@ def test_shards_move_to_a_node_that_joins_without_a_replay():
         cluster.add_node(2)
         cluster.net.listened_s += 0.2
 
-    survive(cluster, raymx.Workers((2, 4), slices=4), callbacks=[at_step(2, add), at_step(8, lambda: servers.extend(cluster.members("server")))])
+    survive(
+        cluster,
+        raymx.Workers((2, 4), slices=4),
+        callbacks=[at_step(2, add), at_step(8, lambda: servers.extend(cluster.members("server")))],
+    )
     assert len(servers) == 2 and trains == sorted(trains)
     assert cluster.requests == [4, 0]
 
 
 def test_a_step_that_keeps_killing_its_workers_ends_the_run():
     cluster, kept = Cluster([2]), []
-    cluster.board.watch = lambda to, packet: isinstance(packet.message, m.Train) and packet.message.step == 4 and cluster.board.crash(to)
+    cluster.board.watch = lambda to, packet: (
+        isinstance(packet.message, m.Train) and packet.message.step == 4 and cluster.board.crash(to)
+    )
     trainer = cluster.trainer(nets.mlp(), workers=2)
     with pytest.raises(raymx.ClusterError, match="step 5 keeps killing its members"):
         trainer.fit(X, y, batch_size=8)
@@ -259,7 +304,9 @@ def test_an_iterators_batches_are_replayed_and_their_bytes_force_a_snapshot(monk
     monkeypatch.setattr(keeper, "MOST_LOGGED_BYTES", 3 * X[:4].nbytes)
     monkeypatch.setattr(keeper, "_LEAST_INTERVAL_S", 1e9)
     batches, cluster = [(X[at : at + 4], y[at : at + 4]) for at in range(0, 60, 4)], Cluster([2])
-    result = cluster.trainer(nets.touchy(), workers=2).fit(iter(batches), num_epoch=1, callbacks=at_step(11, lambda: cluster.board.crash("server-0")))
+    result = cluster.trainer(nets.touchy(), workers=2).fit(
+        iter(batches), num_epoch=1, callbacks=at_step(11, lambda: cluster.board.crash("server-0"))
+    )
     assert_same_bits(result.model, local(nets.touchy()).fit(batches, num_epoch=1).model)
     assert 0 < of_kind(result.events, events.MemberLost)[0].replayed <= 4
 
@@ -270,5 +317,7 @@ def test_an_iterators_batches_are_replayed_and_their_bytes_force_a_snapshot(monk
 def test_compressed_training_learns_across_nodes_and_through_a_loss(mode, servers, compression):
     cluster, store = Cluster([2, 2]), raymx.Store(mode, servers=servers, compression=compression)
     trainer = cluster.trainer(nets.touchy(), workers=4, kvstore=store, optimizer="adam")
-    result = trainer.fit(X, y, num_epoch=15, batch_size=20, callbacks=at_step(9, lambda: cluster.board.crash("server-0")))
+    result = trainer.fit(
+        X, y, num_epoch=15, batch_size=20, callbacks=at_step(9, lambda: cluster.board.crash("server-0"))
+    )
     assert of_kind(result.events, events.MemberLost) and result.model.score(X, y)["accuracy"] > 0.9

@@ -34,12 +34,20 @@ def dense(kind=nn.HybridSequential):
 
 
 def fit(block, data=X, labels=y, loss=CROSS_ENTROPY, optimizer="sgd", params=PARAMS, **model):
-    trainer = local(raymx.Model(block, loss=loss, **model), 3, optimizer=optimizer, optimizer_params=params, kvstore=raymx.Store(servers=2))
+    trainer = local(
+        raymx.Model(block, loss=loss, **model),
+        3,
+        optimizer=optimizer,
+        optimizer_params=params,
+        kvstore=raymx.Store(servers=2),
+    )
     return trainer.fit(data, labels, num_epoch=2, batch_size=16, shuffle=False)
 
 
 def reference(block, data=X, optimizer="sgd", params=PARAMS):
-    return train_block(block, lambda net, x, label: CROSS_ENTROPY(net(x), label), [data, y[: len(data)]], 16, 2, optimizer, params)
+    return train_block(
+        block, lambda net, x, label: CROSS_ENTROPY(net(x), label), [data, y[: len(data)]], 16, 2, optimizer, params
+    )
 
 
 class Imperative(mx.gluon.Block):
@@ -79,7 +87,9 @@ def test_a_block_without_values_is_initialised_from_the_seed(deferred):
     def trained(seed):
         block = dense()
         block.initialize(mx.init.Xavier()) if deferred else None
-        local(raymx.Model(block, loss=CROSS_ENTROPY), seed=seed, optimizer_params={"learning_rate": 0}).fit(X, y, num_epoch=1)
+        local(raymx.Model(block, loss=CROSS_ENTROPY), seed=seed, optimizer_params={"learning_rate": 0}).fit(
+            X, y, num_epoch=1
+        )
         return block
 
     assert_same_bits(trained(1), trained(1))
@@ -121,7 +131,15 @@ def test_several_inputs_outputs_and_labels(reduce):
 
     arrays, block = [X[:, :2], X[:, 2:], y, X[:, 0]], started(TwoWays(), X[:, :2], X[:, 2:])
     result = fit(block, arrays[:2], arrays[2:], loss)
-    expected = train_block(started(TwoWays(), *arrays[:2]), lambda net, a, b, *labels: loss(net(a, b), *labels), arrays, 16, 2, "sgd", PARAMS)
+    expected = train_block(
+        started(TwoWays(), *arrays[:2]),
+        lambda net, a, b, *labels: loss(net(a, b), *labels),
+        arrays,
+        16,
+        2,
+        "sgd",
+        PARAMS,
+    )
     assert_close(block, expected)
     assert [each.shape for each in result.model.predict(arrays[:2])] == [(50, 3), (50, 1)]
     assert list(result.history[0]) == ["epoch", "seconds", "train-loss"]
@@ -140,7 +158,9 @@ def test_a_block_that_is_its_own_loss():
     block = started(OwnLoss(), X, y)
     model = fit(block, loss=None).model
     assert_close(block, reference(started(dense())))
-    assert model.score(X, y, eval_metric="acc")["accuracy"] == (block.body(mx.nd.array(X)).asnumpy().argmax(1) == y).mean()
+    assert (
+        model.score(X, y, eval_metric="acc")["accuracy"] == (block.body(mx.nd.array(X)).asnumpy().argmax(1) == y).mean()
+    )
 
 
 def test_a_block_without_any_loss_says_so():
@@ -175,7 +195,11 @@ def test_batch_norm_statistics_reach_the_block_and_the_saved_model(tmp_path):
         return started(block)
 
     block = make()
-    model = local(raymx.Model(block, loss=CROSS_ENTROPY), 1, optimizer_params=PARAMS).fit(X[:48], y[:48], num_epoch=2, batch_size=16, shuffle=False).model
+    model = (
+        local(raymx.Model(block, loss=CROSS_ENTROPY), 1, optimizer_params=PARAMS)
+        .fit(X[:48], y[:48], num_epoch=2, batch_size=16, shuffle=False)
+        .model
+    )
     assert_close(block, reference(make(), X[:48]))
     model.save(tmp_path / "net")
     plain = mx.gluon.SymbolBlock.imports(str(tmp_path / "net-symbol.json"), ["data"], str(tmp_path / "net-0000.params"))
@@ -191,7 +215,9 @@ def test_a_block_that_cannot_be_traced_saves_for_load_parameters(tmp_path):
     assert_same_bits(other, model)
 
 
-@pytest.mark.parametrize("layer", [lambda: nn.Embedding(40, 4, sparse_grad=True), lambda: mx.gluon.contrib.nn.SparseEmbedding(40, 4)])
+@pytest.mark.parametrize(
+    "layer", [lambda: nn.Embedding(40, 4, sparse_grad=True), lambda: mx.gluon.contrib.nn.SparseEmbedding(40, 4)]
+)
 def test_sparse_embeddings(layer):
     def make(first):
         block = nn.Sequential()
@@ -210,7 +236,14 @@ def test_sparse_embeddings(layer):
 @pytest.mark.parametrize("layout", ["NT", "TN"])
 def test_buckets_against_bucketing_module(layout, monkeypatch):
     binds, real = [], symbols.Bound.__init__
-    monkeypatch.setattr(symbols.Bound, "__init__", lambda self, owner, graph, names, batch, train: (binds.append((owner, batch.bucket, batch.rows)), real(self, owner, graph, names, batch, train=train))[1])
+    monkeypatch.setattr(
+        symbols.Bound,
+        "__init__",
+        lambda self, owner, graph, names, batch, train: (
+            binds.append((owner, batch.bucket, batch.rows)),
+            real(self, owner, graph, names, batch, train=train),
+        )[1],
+    )
     batches, sym_gen = sentences(layout), lstm(layout)
     module = mx.mod.BucketingModule(sym_gen, 7)
     shape = (6, 7) if layout == "NT" else (7, 6)
@@ -221,7 +254,9 @@ def test_buckets_against_bucketing_module(layout, monkeypatch):
     for batch in batches * 2:
         module.forward_backward(batch)
         module.update()
-    result = local(model, 3, optimizer_params={"learning_rate": 3.0}).fit(batches, num_epoch=2, eval_metric=mx.metric.Perplexity(0))
+    result = local(model, 3, optimizer_params={"learning_rate": 3.0}).fit(
+        batches, num_epoch=2, eval_metric=mx.metric.Perplexity(0)
+    )
     assert_close(result.model, module.get_params()[0])
     training = [bind for bind in binds if bind[2] == 2]
     assert max(map(training.count, training)) <= 2  # Once to train, and once to count the valid labels.
@@ -229,21 +264,36 @@ def test_buckets_against_bucketing_module(layout, monkeypatch):
     for batch in batches:
         module.forward(batch, is_train=False)
         expected.update(batch.label, module.get_outputs())
-    assert result.model.score(batches, eval_metric=mx.metric.Perplexity(0))["perplexity"] == pytest.approx(expected.get()[1], rel=1e-4)
+    assert result.model.score(batches, eval_metric=mx.metric.Perplexity(0))["perplexity"] == pytest.approx(
+        expected.get()[1], rel=1e-4
+    )
 
 
 def test_a_time_major_regression_with_lengths_that_keep_changing(monkeypatch):
     monkeypatch.setattr(symbols, "MOST_EXECUTORS", 3)
-    symbol = mx.sym.LinearRegressionOutput(mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=2, flatten=False, name="fc"), name="lin")
+    symbol = mx.sym.LinearRegressionOutput(
+        mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=2, flatten=False, name="fc"), name="lin"
+    )
     random, values = np.random.RandomState(0), nets.start_values(symbol, data=(1, 1, 3))
-    pairs = [({"data": random.randn(length, 5, 3)}, {"lin_label": random.randn(length, 5, 2)}) for length in [*range(2, 9), 2, 3]]
+    pairs = [
+        ({"data": random.randn(length, 5, 3)}, {"lin_label": random.randn(length, 5, 2)})
+        for length in [*range(2, 9), 2, 3]
+    ]
 
     def described(named):
         return [mx.io.DataDesc(name, array.shape, layout="TNC") for name, array in named.items()]
 
-    batches = [mx.io.DataBatch([*data.values()], [*labels.values()], provide_data=described(data), provide_label=described(labels)) for data, labels in pairs]
+    batches = [
+        mx.io.DataBatch(
+            [*data.values()], [*labels.values()], provide_data=described(data), provide_label=described(labels)
+        )
+        for data, labels in pairs
+    ]
     trainer = local(raymx.Model(symbol, arg_params=values), 2, optimizer_params={"learning_rate": 0.5})
-    assert_close(trainer.fit(batches, num_epoch=1).model, train_module(symbol, values, pairs, "sgd", {"learning_rate": 0.5}, axis=1))
+    assert_close(
+        trainer.fit(batches, num_epoch=1).model,
+        train_module(symbol, values, pairs, "sgd", {"learning_rate": 0.5}, axis=1),
+    )
     assert len(trainer._coordinator.fleet.board.handlers["worker-0"].__self__._runner._executors._bound) == 3
 
 
@@ -269,8 +319,16 @@ def test_same_bits_through_deaths_and_a_resume(job, tmp_path):
 
     settings = {"optimizer": "adam", "workers": raymx.Workers(3, slices=3)}
     calm, cluster = run(lambda model: local(model, **settings)), Cluster([1, 2])
-    faults = [at_step(2, lambda: cluster.board.crash("worker-1")), at_step(4, lambda: cluster.board.crash("server-1")), at_step(7, lambda: False)]
+    faults = [
+        at_step(2, lambda: cluster.board.crash("worker-1")),
+        at_step(4, lambda: cluster.board.crash("server-1")),
+        at_step(7, lambda: False),
+    ]
     first = run(lambda model: cluster.trainer(model, checkpoint=tmp_path, **settings), callbacks=faults)
     assert len(nets.of_kind(first.events, raymx.events.MemberLost)) == 2 and first.steps == 7
-    resumed = run(lambda model: Cluster([1, 1]).trainer(model, checkpoint=tmp_path, optimizer="adam", workers=2, kvstore=raymx.Store(servers=1)))
+    resumed = run(
+        lambda model: Cluster([1, 1]).trainer(
+            model, checkpoint=tmp_path, optimizer="adam", workers=2, kvstore=raymx.Store(servers=1)
+        )
+    )
     assert_same_bits(resumed.model, calm.model)

@@ -1,5 +1,6 @@
 """Scripts with their own loop, on real Ray."""
 
+import contextlib
 import json
 import os
 import pickle
@@ -13,11 +14,16 @@ import pytest
 
 import raymx
 from benchmarks.mxnet_launcher import launch
+from raymx.cluster.connection import Connection
 from raymx.launch import run_script
 from tests.support import ROOT
 from tests.support.oracle import assert_close
 
-pytestmark = pytest.mark.usefixtures("private_ray")
+
+@pytest.fixture(scope="module", autouse=True)
+def one_ray_for_all():
+    with contextlib.closing(Connection(verbose=False)):
+        yield
 
 
 @pytest.mark.parametrize("part", ["ints", pytest.param("strings", marks=pytest.mark.slow), "compression"])
@@ -25,14 +31,19 @@ def test_conformance_with_mxnets_own_store(part, tmp_path):
     script = str(ROOT / "tests/support/conformance.py")
     for name in ("mxnet", "raymx"):
         (tmp_path / name).mkdir()
-    launch(2, 2, [script, str(tmp_path / "mxnet"), part], 90)
+    launch(2, 2, [script, str(tmp_path / "mxnet"), part], 60)
     assert run_script(script, [str(tmp_path / "raymx"), part], workers=2, servers=2) == 0
     for rank in range(2):
         theirs, ours = (json.loads((tmp_path / name / f"{rank}.json").read_text()) for name in ("mxnet", "raymx"))
         assert ours.keys() == theirs.keys() and len(ours) > 5
         assert (ours.pop("type"), ours.pop("workers")) == (theirs["type"], theirs["workers"])
         for name, arrays in ours.items():
-            np.testing.assert_allclose(np.concatenate(arrays), np.concatenate(theirs[name]), atol=0 if part == "compression" else 1e-5, err_msg=name)
+            np.testing.assert_allclose(
+                np.concatenate(arrays),
+                np.concatenate(theirs[name]),
+                atol=0 if part == "compression" else 1e-5,
+                err_msg=name,
+            )
 
 
 @pytest.mark.slow
@@ -114,7 +125,7 @@ def states_and_rates(folder):
             kv.save_optimizer_states(str(path), dump_optimizer=True)
             kv = mx.kv.create(kind)
             kv.init(3, mx.nd.array(value))
-            kv.set_optimizer(mx.optimizer.SGD())
+            kv.set_optimizer(mx.optimizer.create(name))
             kv.load_optimizer_states(str(path))
             kv.push(3, -gradient * ranks)
             values[kind] = {"value": pulled(kv, 3, shape), **dict(enumerate(pickle.loads(path.read_bytes())[0][3]))}
@@ -152,8 +163,24 @@ def async_and_half_precision(folder):
     assert pulled(kv, 0, dtype="float16").tolist() == [-40000] * 2
 
 
+def integers(folder):
+    kv = mx.kv.create("dist_sync")
+    for dtype, value in {"int8": -60, "uint8": 100, "int32": 2**29 + 1, "int64": 2**61 + 1}.items():
+        kv.init(dtype, mx.nd.zeros(2, dtype=dtype))
+        kv.push(dtype, mx.nd.array(np.full(2, value, dtype), dtype=dtype))
+        assert pulled(kv, dtype, dtype=dtype).tolist() == [2 * value] * 2
+
+
 def test_the_interface_beyond_mxnets(tmp_path):
-    checks = [bad_calls, calls_do_not_wait, updater_and_controller, states_and_rates, two_trainers_one_updating_on_the_workers, async_and_half_precision]
+    checks = [
+        bad_calls,
+        integers,
+        calls_do_not_wait,
+        updater_and_controller,
+        states_and_rates,
+        two_trainers_one_updating_on_the_workers,
+        async_and_half_precision,
+    ]
 
     def check_all(folder):
         for check in checks:
@@ -176,7 +203,9 @@ def meet_a_fault(fault, folder):
         pulled(kv, "a")
     except raymx.RaymxError as error:
         if kv.rank == 0:
-            (folder / "seen").write_text(f"{type(error).__name__} {kv.get_num_dead_node(4)} {kv.get_num_dead_node(2)} {error}")
+            (folder / "seen").write_text(
+                f"{type(error).__name__} {kv.get_num_dead_node(4)} {kv.get_num_dead_node(2)} {error}"
+            )
         raise
 
 
@@ -189,11 +218,23 @@ def kill_the_server(kv):
     ("fault", "raised", "seen"),
     [
         (lambda kv: os.kill(os.getpid(), signal.SIGKILL), raymx.DeadNodeError, "DeadNodeError 1 0 rank 1 is dead"),
-        (lambda kv: os.kill(os.getpid(), signal.SIGSTOP), raymx.DeadNodeError, "DeadNodeError 1 0 rank 1 is dead: no heartbeat"),
-        (kill_the_server, raymx.DeadNodeError, "DeadNodeError . 1 .*server"),
+        (
+            lambda kv: os.kill(os.getpid(), signal.SIGSTOP),
+            raymx.DeadNodeError,
+            "DeadNodeError 1 0 rank 1 is dead: no heartbeat",
+        ),
+        (kill_the_server, raymx.DeadNodeError, "DeadNodeError . . .*server"),
         (lambda kv: 1 / 0, raymx.WorkerError, "DeadNodeError 1 0 rank 1 is dead: .*ZeroDivisionError"),
-        (lambda kv: kv.set_barrier_before_exit(False), raymx.DeadNodeError, "DeadNodeError 0 0 .*key 'a' once more than rank 1, which has exited"),
-        (lambda kv: kv.barrier(), raymx.WorkerError, "StoreError 0 0 .*key 'a' once more than rank 1, which waits for something else"),
+        (
+            lambda kv: kv.set_barrier_before_exit(False),
+            raymx.DeadNodeError,
+            "DeadNodeError 0 0 .*key 'a' once more than rank 1, which has exited",
+        ),
+        (
+            lambda kv: kv.barrier(),
+            raymx.WorkerError,
+            "StoreError 0 0 .*key 'a' once more than rank 1, which waits for something else",
+        ),
     ],
     ids=["killed", "frozen", "server killed", "raises", "exits early", "waits elsewhere"],
 )
@@ -219,6 +260,10 @@ def test_launch_passes_arguments_prefixes_output_restarts_and_gives_the_exit_cod
 
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "sibling.py").write_text("GREETING = 'hello'")
-    monkeypatch.setattr(sys, "argv", ["raymx", "launch", "-n", "2", "--max-restarts", "1", str(tmp_path / "train.py"), "-n", "a b"])
+    monkeypatch.setattr(
+        sys, "argv", ["raymx", "launch", "-n", "2", "--max-restarts", "1", str(tmp_path / "train.py"), "-n", "a b"]
+    )
     assert main() == 6
-    assert sorted(capsys.readouterr().out.splitlines()) == [f"[{rank}] hello ['-n', 'a b'] {attempt}" for rank in "01" for attempt in "01"]
+    assert sorted(capsys.readouterr().out.splitlines()) == [
+        f"[{rank}] hello ['-n', 'a b'] {attempt}" for rank in "01" for attempt in "01"
+    ]

@@ -67,11 +67,15 @@ BUILT_IN = [name for name, kind in mx.optimizer.Optimizer.opt_registry.items() i
 
 
 @pytest.mark.parametrize("servers", [1, 3])
-@pytest.mark.parametrize(("name", "more"), [(name, more) for name in BUILT_IN if name != "sgld" for more in OPTIONS.get(name, [{}])])
+@pytest.mark.parametrize(
+    ("name", "more"), [(name, more) for name in BUILT_IN if name != "sgld" for more in OPTIONS.get(name, [{}])]
+)
 def test_every_optimizer_with_decay_multipliers_clipping_and_a_schedule(name, more, servers):
     """Scenario 6 too: fc1_weight spans several blocks, and LAMB and LARS must see it whole."""
     weight = mx.sym.var("fc1_weight", lr_mult=0.5, wd_mult=3)
-    hidden = mx.sym.FullyConnected(mx.sym.var("data"), weight, num_hidden=800, no_bias=name == "groupadagrad", name="fc1")
+    hidden = mx.sym.FullyConnected(
+        mx.sym.var("data"), weight, num_hidden=800, no_bias=name == "groupadagrad", name="fc1"
+    )
     out = mx.sym.FullyConnected(mx.sym.tanh(hidden) * 0.1, num_hidden=3, no_bias=name == "groupadagrad", name="fc2")
     symbol = mx.sym.SoftmaxOutput(out, name="softmax")
     values = start_values(symbol, data=X.shape)
@@ -81,12 +85,16 @@ def test_every_optimizer_with_decay_multipliers_clipping_and_a_schedule(name, mo
         return {"learning_rate": 0.01, "wd": 0.01 * (name != "groupadagrad"), "clip_gradient": 0.02, **schedule, **more}
 
     got = fit(symbol, values, servers=servers, optimizer=name, optimizer_params=params())
-    assert_close(got, train_symbol(symbol, values, X, y, 16, 2, name, params()), 1e-4 if name in ("ftml", "adagrad") else 2e-5)
+    assert_close(
+        got, train_symbol(symbol, values, X, y, 16, 2, name, params()), 1e-4 if name in ("ftml", "adagrad") else 2e-5
+    )
 
 
 def test_sgld_draws_the_same_noise_on_any_servers_and_of_the_right_size():
     values = start_values(mlp(500), data=X.shape)
-    one, three = (fit(mlp(500), values, servers=n, optimizer="sgld", optimizer_params={"learning_rate": 1e-4}) for n in (1, 3))
+    one, three = (
+        fit(mlp(500), values, servers=n, optimizer="sgld", optimizer_params={"learning_rate": 1e-4}) for n in (1, 3)
+    )
     assert_same_bits(one, three)
     moved = (one.arg_params["fc1_weight"] - values["fc1_weight"]).asnumpy()
     assert moved.std() == pytest.approx((8 * 1e-4) ** 0.5, rel=0.1)
@@ -139,7 +147,9 @@ def test_fixed_parameters_keep_their_bits_and_have_no_gradient_memory():
 
 
 def test_batch_norm_on_one_slice_and_its_merged_mean_on_several():
-    symbol = mx.sym.SoftmaxOutput(nets.logits(data=mx.sym.BatchNorm(mx.sym.var("data"), fix_gamma=False, name="bn")), name="softmax")
+    symbol = mx.sym.SoftmaxOutput(
+        nets.logits(data=mx.sym.BatchNorm(mx.sym.var("data"), fix_gamma=False, name="bn")), name="softmax"
+    )
     values = start_values(symbol, data=X.shape)
     expected = train_symbol(symbol, values, X[:48], y[:48], 16, 2)
     assert_close(fit(symbol, values, X[:48], y[:48], workers=1), expected)
@@ -167,7 +177,11 @@ def squared_error():
 def with_penalty(apart):
     error = squared_error()
     penalty = mx.sym.sum(mx.sym.square(error.get_internals()["fc2_weight"])) * 10
-    return mx.sym.Group([mx.sym.MakeLoss(error), mx.sym.MakeLoss(penalty)]) if apart else mx.sym.MakeLoss(mx.sym.sum(error) + penalty)
+    return (
+        mx.sym.Group([mx.sym.MakeLoss(error), mx.sym.MakeLoss(penalty)])
+        if apart
+        else mx.sym.MakeLoss(mx.sym.sum(error) + penalty)
+    )
 
 
 def ssd_like():
@@ -197,7 +211,10 @@ LOSSES = {
 def test_losses_that_normalise(loss, workers):
     symbol, params = LOSSES[loss](), {"learning_rate": 0.2}
     values = start_values(symbol, data=X.shape, softmax_label=y.shape)
-    assert_close(fit(symbol, values, workers=workers, optimizer_params=params), train_symbol(symbol, values, X, y, 16, 2, "sgd", params))
+    assert_close(
+        fit(symbol, values, workers=workers, optimizer_params=params),
+        train_symbol(symbol, values, X, y, 16, 2, "sgd", params),
+    )
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
@@ -205,14 +222,18 @@ def test_scenario_4_the_sum_over_valid_rows_is_divided_by_5(workers):
     bias = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=2, name="fc")
     symbol = mx.sym.SoftmaxOutput(bias, name="softmax", normalization="valid", use_ignore=True)
     labels = np.array([0, 0, 0, 0, 1, -1, -1, -1])
-    got = local(raymx.Model(symbol, initializer=mx.init.Zero()), workers, **nets.counting).fit(np.zeros((8, 1)), labels, num_epoch=1, shuffle=False)
+    got = local(raymx.Model(symbol, initializer=mx.init.Zero()), workers, **nets.counting).fit(
+        np.zeros((8, 1)), labels, num_epoch=1, shuffle=False
+    )
     assert got.model.arg_params["fc_bias"].asnumpy() == pytest.approx([(4 * 0.5 - 0.5) / 5, -(4 * 0.5 - 0.5) / 5])
 
 
 def test_a_graph_that_cannot_be_split_is_named_before_step_1():
     steps = []
     with pytest.raises(UnfaithfulSplitWarning, match="weight penalty"):
-        local(raymx.Model(with_penalty(apart=False), initializer=mx.init.Xavier())).fit(X, y, batch_end_callback=steps.append)
+        local(raymx.Model(with_penalty(apart=False), initializer=mx.init.Xavier())).fit(
+            X, y, batch_end_callback=steps.append
+        )
     assert not steps
 
 
@@ -222,7 +243,9 @@ def test_such_a_graph_is_weighted_by_rows():
     with pytest.warns(UnfaithfulSplitWarning):
         got = fit(symbol, values, X[:48], y[:48], workers=2)
     error = squared_error()
-    halved = mx.sym.MakeLoss(mx.sym.sum(error) / 2 + mx.sym.sum(mx.sym.square(error.get_internals()["fc2_weight"])) * 10)
+    halved = mx.sym.MakeLoss(
+        mx.sym.sum(error) / 2 + mx.sym.sum(mx.sym.square(error.get_internals()["fc2_weight"])) * 10
+    )
     assert_close(got, train_symbol(halved, values, X[:48], y[:48], 16, 2))
 
 
@@ -247,7 +270,9 @@ def test_scenario_5_clipping_comes_after_the_sum():
     weights = [mx.sym.var(f"{name}_weight", shape=(1, 1), init=mx.init.Zero()) for name in "ab"]
     symbol = mx.sym.MakeLoss(mx.sym.broadcast_mul(mx.sym.var("data"), mx.sym.concat(*weights, dim=1)))
     trainer = local(symbol, 2, kvstore=raymx.Store(servers=2), **nets.counting)
-    got = trainer.fit(np.array([[6.0, 0], [-3, 4]]), num_epoch=1, layout="rowmajor", clip_global_norm=1).model.arg_params
+    got = trainer.fit(
+        np.array([[6.0, 0], [-3, 4]]), num_epoch=1, layout="rowmajor", clip_global_norm=1
+    ).model.arg_params
     assert (got["a_weight"].asscalar(), got["b_weight"].asscalar()) == pytest.approx((-0.6, -0.8))
 
 
@@ -256,10 +281,17 @@ def test_scenario_5_clipping_comes_after_the_sum():
 def test_scenario_7_half_precision_gradients_do_not_overflow(multi_precision, compression):
     weight = mx.sym.var("w_weight", shape=(1, 1), dtype="float16", init=mx.init.Zero())
     symbol = mx.sym.MakeLoss(mx.sym.broadcast_mul(mx.sym.var("data", dtype="float16"), weight))
-    params, store = {"learning_rate": 1, "multi_precision": multi_precision}, raymx.Store(servers=2, compression=compression)
+    params, store = (
+        {"learning_rate": 1, "multi_precision": multi_precision},
+        raymx.Store(servers=2, compression=compression),
+    )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Accumulating with float16")
-        got = local(symbol, 4, optimizer_params=params, kvstore=store).fit(np.full((4, 1), 20000.0), num_epoch=1).model.arg_params["w_weight"]
+        got = (
+            local(symbol, 4, optimizer_params=params, kvstore=store)
+            .fit(np.full((4, 1), 20000.0), num_epoch=1)
+            .model.arg_params["w_weight"]
+        )
     assert (got.dtype, got.asscalar()) == (np.float16, -20000)
 
 
@@ -267,7 +299,9 @@ def test_multi_precision_keeps_steps_too_small_for_float16():
     weight = mx.sym.var("w_weight", shape=(1, 1), dtype="float16", init=mx.init.One())
     symbol = mx.sym.MakeLoss(mx.sym.broadcast_mul(mx.sym.var("data", dtype="float16"), weight))
     trainer = local(symbol, optimizer_params={"learning_rate": 1e-4, "multi_precision": True})
-    assert trainer.fit(np.ones((200, 1)), num_epoch=1, batch_size=2).model.arg_params["w_weight"].asscalar() == pytest.approx(0.99, abs=5e-4)
+    assert trainer.fit(np.ones((200, 1)), num_epoch=1, batch_size=2).model.arg_params[
+        "w_weight"
+    ].asscalar() == pytest.approx(0.99, abs=5e-4)
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "adamax"])
@@ -292,7 +326,9 @@ def embedding(sparse_grad=True):
 def test_scenario_8_row_sparse_updates(optimizer, params, servers):
     ids, labels = np.array([[1, 2], [2, 3], [7, 7], [9, 2], [50, 1]]), np.array([0, 1, 2, 0, 1])
     values = start_values(embedding(), data=ids.shape)
-    got = fit(embedding(), values, ids, labels, servers=servers, batch_size=2, optimizer=optimizer, optimizer_params=params)
+    got = fit(
+        embedding(), values, ids, labels, servers=servers, batch_size=2, optimizer=optimizer, optimizer_params=params
+    )
     assert_close(got, train_symbol(embedding(), values, ids, labels, 2, 2, optimizer, params))
     untouched = (got.arg_params["embed_weight"] == values["embed_weight"]).asnumpy().all(1).sum()
     assert untouched == (94 if params.get("lazy_update", True) else 0)
@@ -303,7 +339,10 @@ def test_csr_rows_with_a_row_sparse_weight_and_a_slice_that_touches_nothing():
     dense[:8] = 0
 
     def linear(**stypes):
-        data, weight = mx.sym.var("data", stype=stypes.get("data")), mx.sym.var("w_weight", shape=(6, 3), stype=stypes.get("weight"))
+        data, weight = (
+            mx.sym.var("data", stype=stypes.get("data")),
+            mx.sym.var("w_weight", shape=(6, 3), stype=stypes.get("weight")),
+        )
         return mx.sym.SoftmaxOutput(mx.sym.sparse.dot(data, weight), name="softmax")
 
     values = start_values(linear(), data=X.shape)
@@ -326,9 +365,14 @@ def test_group2ctx_puts_each_part_on_its_device():
         hidden = mx.sym.tanh(mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=8, name="fc1"))
     with mx.AttrScope(ctx_group="back"):
         symbol = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(hidden, num_hidden=3, name="fc2"), name="softmax")
-    values, workers = start_values(symbol, data=X.shape), raymx.Workers(2, group2ctx={"front": mx.cpu(0), "back": mx.cpu(1)})
+    values, workers = (
+        start_values(symbol, data=X.shape),
+        raymx.Workers(2, group2ctx={"front": mx.cpu(0), "back": mx.cpu(1)}),
+    )
     trainer = local(raymx.Model(symbol, arg_params=values), workers)
-    assert_close(trainer.fit(X, y, num_epoch=2, batch_size=16, shuffle=False).model, train_symbol(mlp(), values, X, y, 16, 2))
+    assert_close(
+        trainer.fit(X, y, num_epoch=2, batch_size=16, shuffle=False).model, train_symbol(mlp(), values, X, y, 16, 2)
+    )
     bound = trainer._coordinator.fleet.board.handlers["worker-0"].__self__._runner._executors.values
     assert (bound["fc1_weight"].context, bound["fc2_weight"].context) == (mx.cpu(0), mx.cpu(1))
 
@@ -337,5 +381,10 @@ def test_the_legacy_symbol_trains(shared):
     symbol = raymx.model.load_symbol(str(shared / "models/legacy/save_000800.json"))
     data, labels = blobs(48, 200)
     values = start_values(symbol, data=data.shape)
-    got, expected = fit(symbol, values, data, labels, workers=1, optimizer_params=MOMENTUM), train_symbol(symbol, values, data, labels, 16, 2, "sgd", MOMENTUM)
-    assert_close(*({name: each[name] for name in values if "gamma" not in name} for each in (got.arg_params, expected)), 1e-4)
+    got, expected = (
+        fit(symbol, values, data, labels, workers=1, optimizer_params=MOMENTUM),
+        train_symbol(symbol, values, data, labels, 16, 2, "sgd", MOMENTUM),
+    )
+    assert_close(
+        *({name: each[name] for name in values if "gamma" not in name} for each in (got.arg_params, expected)), 1e-4
+    )

@@ -54,7 +54,11 @@ def test_the_order_of_the_sum_does_not_depend_on_who_adds_what(total, data):
 
 
 tensors = st.lists(
-    st.tuples(st.integers(1, 5 * BLOCK), st.sampled_from(["float32", "float16"]), st.sampled_from(["dense", "aux", "sparse", "fixed"])),
+    st.tuples(
+        st.integers(1, 5 * BLOCK),
+        st.sampled_from(["float32", "float16"]),
+        st.sampled_from(["dense", "aux", "sparse", "fixed"]),
+    ),
     min_size=1,
     max_size=10,
 )
@@ -80,7 +84,10 @@ def test_one_large_tensor_is_shared_evenly():
 
 @st.composite
 def clusters(draw):
-    nodes = [Node(f"n{at}", draw(st.integers(0, 4)), draw(st.integers(0, 4)), draw(st.booleans()), draw(st.booleans())) for at in range(draw(st.integers(1, 5)))]
+    nodes = [
+        Node(f"n{at}", draw(st.integers(0, 4)), draw(st.integers(0, 4)), draw(st.booleans()), draw(st.booleans()))
+        for at in range(draw(st.integers(1, 5)))
+    ]
     seats = [
         Seat(f"{role}-{node.id}-{at}", role, node.id, draw(st.booleans()))
         for node in nodes
@@ -112,7 +119,10 @@ def test_staffing_fills_the_room_there_is_and_then_rests(cluster):
 
 @given(st.lists(st.sampled_from("abcd"), min_size=1), st.lists(st.sampled_from("abcd"), min_size=1))
 def test_a_worker_is_at_home_on_its_own_node_where_it_can_be(worker_nodes, server_nodes):
-    workers, servers = ({f"{role}{at}": node for at, node in enumerate(each)} for role, each in (("w", worker_nodes), ("s", server_nodes)))
+    workers, servers = (
+        {f"{role}{at}": node for at, node in enumerate(each)}
+        for role, each in (("w", worker_nodes), ("s", server_nodes))
+    )
     homes = membership.choose_homes(workers, servers)
     assert homes.keys() == workers.keys()
     assert all(servers[homes[name]] == node for name, node in workers.items() if node in server_nodes)
@@ -120,7 +130,9 @@ def test_a_worker_is_at_home_on_its_own_node_where_it_can_be(worker_nodes, serve
 
 @given(st.floats(0, 9.9), st.floats(0, 1e6))
 def test_a_slow_member_that_keeps_beating_is_not_dead(silent_s, busy_s):
-    assert not membership.cause_of_death(silent_s=silent_s, busy_s=busy_s, loaded=True, timeout_s=10, step_timeout_s=None)
+    assert not membership.cause_of_death(
+        silent_s=silent_s, busy_s=busy_s, loaded=True, timeout_s=10, step_timeout_s=None
+    )
 
 
 def test_many_deaths_at_once_are_bad_luck_but_a_line_of_replacements_is_not():
@@ -132,8 +144,13 @@ def test_many_deaths_at_once_are_bad_luck_but_a_line_of_replacements_is_not():
 def test_shares_settle_and_noise_does_not_make_them_flap(costs, random):
     loads, moves = {str(at): 1.0 for at in range(len(costs))}, 0
     for _ in range(20):
-        measured = {str(at): [cost * random.uniform(0.96, 1.04) for _ in range(balance.WINDOW)] for at, cost in enumerate(costs)}
+        measured = {
+            str(at): [cost * random.uniform(0.96, 1.04) for _ in range(balance.WINDOW)] for at, cost in enumerate(costs)
+        }
         before, loads = loads, balance.rebalance(loads, measured)
         moves += loads != before
-    step_s, best_s = max(loads[str(at)] * cost for at, cost in enumerate(costs)), len(costs) / sum(1 / cost for cost in costs)
+    step_s, best_s = (
+        max(loads[str(at)] * cost for at, cost in enumerate(costs)),
+        len(costs) / sum(1 / cost for cost in costs),
+    )
     assert moves <= 1 and step_s < 1.35 * best_s

@@ -28,10 +28,25 @@ def weight(result):
 
 def test_history_events_and_status():
     trainer, seen = local(mlp(), raymx.Workers(2, work_load_list=[1, 3]), kvstore=raymx.Store(servers=3)), []
-    result = trainer.fit(X, y, num_epoch=3, begin_epoch=1, batch_size=16, eval_data=(X, y), callbacks=at_step(2, lambda: seen.append(trainer.status())))
-    assert [list(epoch) for epoch in result.history] == [["epoch", "seconds", "train-accuracy", "train-cross-entropy", "val-accuracy", "val-cross-entropy"]] * 2
+    result = trainer.fit(
+        X,
+        y,
+        num_epoch=3,
+        begin_epoch=1,
+        batch_size=16,
+        eval_data=(X, y),
+        callbacks=at_step(2, lambda: seen.append(trainer.status())),
+    )
+    assert [list(epoch) for epoch in result.history] == [
+        ["epoch", "seconds", "train-accuracy", "train-cross-entropy", "val-accuracy", "val-cross-entropy"]
+    ] * 2
     assert ([epoch["epoch"] for epoch in result.history], result.steps) == ([1, 2], 8)
-    assert (seen[0].step, seen[0].epoch, [each.rows for each in seen[0].workers], len(seen[0].servers)) == (2, 1, [4, 12], 3)
+    assert (seen[0].step, seen[0].epoch, [each.rows for each in seen[0].workers], len(seen[0].servers)) == (
+        2,
+        1,
+        [4, 12],
+        3,
+    )
     assert result.history[-1]["val-accuracy"] == result.model.score(X, y)["accuracy"] == trainer.score(X, y)["accuracy"]
     assert len(of_kind(result.events, events.MemberJoined)) == 5
 
@@ -72,7 +87,10 @@ def test_scenario_14_masks_differ_by_slice_and_step_and_order_by_epoch():
         seen, data = [], mx.sym.var("data")
         masks = mx.sym.BlockGrad(mx.sym.Dropout(mx.sym.tile(mx.sym.ones_like(data), (1, 64))))
         symbol = mx.sym.Group([mx.sym.LinearRegressionOutput(nets.logits(classes=1, data=data), name="out"), masks])
-        watch = mx.metric.CustomMetric(lambda label, output: seen.append((label.tolist(), output.tobytes())) or 0, output_names=[masks.list_outputs()[0]])
+        watch = mx.metric.CustomMetric(
+            lambda label, output: seen.append((label.tolist(), output.tobytes())) or 0,
+            output_names=[masks.list_outputs()[0]],
+        )
         local(symbol, 4, seed=seed).fit(np.ones((8, 1)), np.arange(8), num_epoch=2, batch_size=4, eval_metric=watch)
         return seen[::2]
 
@@ -91,7 +109,12 @@ def test_scenario_23_evaluation_does_not_disturb_training():
         np.testing.assert_array_equal(trainer.predict(data), trainer.model.predict(data))
 
     result = trainer.fit(data, labels, num_epoch=2, batch_size=8, eval_data=(data, labels), batch_end_callback=evaluate)
-    assert_same_bits(result.model, local(raymx.Model(nets.convnet(), initializer=mx.init.Xavier())).fit(data, labels, num_epoch=2, batch_size=8).model)
+    assert_same_bits(
+        result.model,
+        local(raymx.Model(nets.convnet(), initializer=mx.init.Xavier()))
+        .fit(data, labels, num_epoch=2, batch_size=8)
+        .model,
+    )
     assert all(first == second == third for first, second, third in scores)
     assert len({score[0]["cross-entropy"] for score in scores}) == 6
 
@@ -114,7 +137,10 @@ def test_mxnets_callbacks(tmp_path, caplog):
     assert order == [*((0, n) for n in range(5)), 0, *((1, n) for n in range(5)), 1]
     assert sum("samples/sec\taccuracy=" in line for line in caplog.messages) == 4
     assert_same_bits(raymx.Model.load(tmp_path / "net"), result.model)
-    assert result.history[1]["train-accuracy"] == local(mlp()).fit(X, y, num_epoch=2, batch_size=10).history[1]["train-accuracy"]
+    assert (
+        result.history[1]["train-accuracy"]
+        == local(mlp()).fit(X, y, num_epoch=2, batch_size=10).history[1]["train-accuracy"]
+    )
 
 
 @pytest.mark.parametrize("how", ["batch", "stop", "close", "epoch"])
@@ -132,9 +158,14 @@ def test_a_stop_holds_from_the_very_next_step(how):
 
 
 def test_assigning_to_the_optimizers_lr_holds_from_the_very_next_step():
-    optimizer = mx.optimizer.SGD(learning_rate=1, rescale_grad=0.5, lr_scheduler=mx.lr_scheduler.FactorScheduler(100, base_lr=1))
+    optimizer = mx.optimizer.SGD(
+        learning_rate=1, rescale_grad=0.5, lr_scheduler=mx.lr_scheduler.FactorScheduler(100, base_lr=1)
+    )
     trainer = local(nets.one_weight(), optimizer=optimizer)
-    assert weight(trainer.fit(ONES, batch_size=2, num_epoch=1, callbacks=at_step(3, lambda: setattr(optimizer, "lr", 10)))) == -73
+    assert (
+        weight(trainer.fit(ONES, batch_size=2, num_epoch=1, callbacks=at_step(3, lambda: setattr(optimizer, "lr", 10))))
+        == -73
+    )
     assert trainer.learning_rate == 10
 
 
@@ -161,7 +192,9 @@ def test_an_exception_on_a_worker_comes_once_with_its_traceback():
 
 
 def inverse():
-    return mx.sym.MakeLoss(mx.sym.broadcast_div(mx.sym.var("w_weight", shape=(1, 1), init=mx.init.Zero()), mx.sym.var("data")))
+    return mx.sym.MakeLoss(
+        mx.sym.broadcast_div(mx.sym.var("w_weight", shape=(1, 1), init=mx.init.Zero()), mx.sym.var("data"))
+    )
 
 
 def test_a_step_that_is_not_finite_is_skipped_and_a_run_of_them_is_an_error():
@@ -176,8 +209,12 @@ def test_a_step_that_is_not_finite_is_skipped_and_a_run_of_them_is_an_error():
 
 def test_a_monitor_reports_at_its_interval(caplog):
     with caplog.at_level(logging.INFO):
-        result = local(mlp()).fit(X, y, num_epoch=1, batch_size=10, monitor=mx.monitor.Monitor(2, pattern="fc2_(output|bias)$"))
-    assert [line.split()[1:3] for line in caplog.messages] == [[step, name] for step in "135" for name in ("fc2_output", "fc2_bias")]
+        result = local(mlp()).fit(
+            X, y, num_epoch=1, batch_size=10, monitor=mx.monitor.Monitor(2, pattern="fc2_(output|bias)$")
+        )
+    assert [line.split()[1:3] for line in caplog.messages] == [
+        [step, name] for step in "135" for name in ("fc2_output", "fc2_bias")
+    ]
     assert_same_bits(result.model, local(mlp()).fit(X, y, num_epoch=1, batch_size=10).model)
 
 
@@ -186,7 +223,9 @@ def test_the_copying_path_of_a_gpu_gives_the_same_bits_on_a_second_cpu_context(g
     def run():
         block = nets.nn.HybridSequential()
         block.add(nets.nn.Dense(9), nets.nn.BatchNorm(), nets.nn.Dense(3))
-        trainer = local(raymx.Model(block, loss=mx.gluon.loss.SoftmaxCELoss()) if gluon else nets.touchy(), optimizer="adam")
+        trainer = local(
+            raymx.Model(block, loss=mx.gluon.loss.SoftmaxCELoss()) if gluon else nets.touchy(), optimizer="adam"
+        )
         result = trainer.fit(X, y, num_epoch=2, batch_size=16, eval_data=(X, y))
         return result, trainer._coordinator.fleet.board.handlers["worker-0"].__self__._runner._binding
 
@@ -200,7 +239,9 @@ def test_the_copying_path_of_a_gpu_gives_the_same_bits_on_a_second_cpu_context(g
 
 def test_async_reports_staleness():
     seen = []
-    result = local(mlp(), 3, kvstore="dist_async", optimizer_params={"learning_rate": 0.3}).fit(X, y, num_epoch=8, batch_size=5, callbacks=seen.append)
+    result = local(mlp(), 3, kvstore="dist_async", optimizer_params={"learning_rate": 0.3}).fit(
+        X, y, num_epoch=8, batch_size=5, callbacks=seen.append
+    )
     assert {event.staleness for event in of_kind(seen, events.StepDone)} == {0, 1, 2}
     assert 1 < result.history[-1]["staleness"] < 2 and result.model.score(X, y)["accuracy"] > 0.9
 

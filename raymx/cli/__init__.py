@@ -30,8 +30,12 @@ def _workers(text: str) -> int | tuple[int, int]:
 
 def _add_table_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--fill", type=float, metavar="X", help="the number that stands in for a table's blank cells")
-    command.add_argument("--decimal", choices=[".", ","], metavar="CHAR", help="a table's decimal point, if the file leaves it open")
-    command.add_argument("--batch-size", type=int, default=128, metavar="N", help="rows in a batch (default: %(default)s)")
+    command.add_argument(
+        "--decimal", choices=[".", ","], metavar="CHAR", help="a table's decimal point, if the file leaves it open"
+    )
+    command.add_argument(
+        "--batch-size", type=int, default=128, metavar="N", help="rows in a batch (default: %(default)s)"
+    )
 
 
 def parser() -> argparse.ArgumentParser:
@@ -40,17 +44,27 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False)
+        return commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
+        )
 
     train = command("train", "train a saved symbol on a file; the same command again resumes")
     train.add_argument("model", metavar="MODEL", help="a -symbol.json file; the newest .params beside it are the start")
     train.add_argument("data", metavar="DATA", help=_DATA)
     train.add_argument("--out", required=True, metavar="DIR", help="for checkpoints, events and report.html")
-    train.add_argument("--label", metavar="NAME", help="a table's label column (default: 'label', else the last); for idx, the labels' file")
-    train.add_argument("--features", nargs="+", metavar="NAME", help="a table's feature columns (default: all the others)")
+    train.add_argument(
+        "--label",
+        metavar="NAME",
+        help="a table's label column (default: 'label', else the last); for idx, the labels' file",
+    )
+    train.add_argument(
+        "--features", nargs="+", metavar="NAME", help="a table's feature columns (default: all the others)"
+    )
     train.add_argument("--eval", metavar="DATA", help="a file to score after each epoch")
     train.add_argument("--workers", type=_workers, metavar="N|MIN:MAX", help="default: one for each CPU of the cluster")
-    train.add_argument("--num-epoch", type=int, default=10, metavar="N", help="the epoch to end at (default: %(default)s)")
+    train.add_argument(
+        "--num-epoch", type=int, default=10, metavar="N", help="the epoch to end at (default: %(default)s)"
+    )
     train.add_argument("--optimizer", default="adam", metavar="NAME", help="any of MXNet's (default: %(default)s)")
     train.add_argument("--lr", type=float, metavar="X", help="the learning rate (default: the optimizer's)")
     train.add_argument("--seed", type=int, default=0, metavar="N", help="for the initial weights and the order of rows")
@@ -60,7 +74,9 @@ def parser() -> argparse.ArgumentParser:
     predict = command("predict", "write a trained run's predictions for a file as CSV")
     predict.add_argument("run", metavar="DIR", help="the --out of raymx train, or any checkpoint folder")
     predict.add_argument("data", metavar="DATA", help=f"{_DATA}; a label column is ignored")
-    predict.add_argument("--out", required=True, metavar="FILE.csv", help="gets a column prediction, or prediction_0, ...")
+    predict.add_argument(
+        "--out", required=True, metavar="FILE.csv", help="gets a column prediction, or prediction_0, ..."
+    )
     _add_table_options(predict)
 
     report = command("report", "write DIR/report.html from a run's events")
@@ -69,14 +85,20 @@ def parser() -> argparse.ArgumentParser:
     launch = command("launch", "run a script written for MXNet's dist_sync or dist_async on Ray, unedited")
     launch.add_argument("-n", "--num-workers", type=int, required=True, metavar="N")
     launch.add_argument("-s", "--num-servers", type=int, metavar="N", help="default: one on each node that has workers")
-    launch.add_argument("--max-restarts", type=int, default=0, metavar="N", help="start all ranks again after a failure, so many times")
+    launch.add_argument(
+        "--max-restarts", type=int, default=0, metavar="N", help="start all ranks again after a failure, so many times"
+    )
     launch.add_argument("--cpus", type=float, default=1, metavar="N", help="for each worker (default: %(default)s)")
-    launch.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="with gpu, each worker has one, as mx.gpu(0)")
+    launch.add_argument(
+        "--device", choices=["cpu", "gpu"], default="cpu", help="with gpu, each worker has one, as mx.gpu(0)"
+    )
     launch.add_argument("script", metavar="SCRIPT", help="its folder is shipped to the other nodes")
     launch.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's own")
 
     doctor = command("doctor", "check the versions, devices and links of every node")
-    doctor.add_argument("cluster", nargs="?", metavar="cluster.yaml", help="also say which of its hosts have not joined")
+    doctor.add_argument(
+        "cluster", nargs="?", metavar="cluster.yaml", help="also say which of its hosts have not joined"
+    )
     for each in (train, launch, doctor):
         each.add_argument("--ports", type=_pair, metavar="FIRST:LAST", help="the TCP ports to listen on (default: any)")
     return top

@@ -23,7 +23,9 @@ def run(options: argparse.Namespace) -> int:
     expected = _hosts_of(options.cluster) if options.cluster else []
     if options.cluster and not internals.running_cluster():
         there = shlex.quote("raymx doctor ~/ray_bootstrap_config.yaml")
-        raise ClusterError(f"no cluster runs on this machine. Ask its head: ray exec {shlex.quote(options.cluster)} {there}")
+        raise ClusterError(
+            f"no cluster runs on this machine. Ask its head: ray exec {shlex.quote(options.cluster)} {there}"
+        )
     with contextlib.closing(Connection(verbose=False)):
         findings = examine(secrets.token_bytes(32), options.ports)
     for finding in findings:

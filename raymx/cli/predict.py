@@ -24,7 +24,11 @@ def run(options: argparse.Namespace) -> None:
     model = _newest_model(Folder(options.run))
     rows = read(options.data, options, like=model.schema or Schema(), labelled=False)
     outputs = model.predict(rows, batch_size=options.batch_size)
-    columns = [column for each in (outputs if isinstance(outputs, list) else [outputs]) for column in np.reshape(each, (len(each), -1)).T]
+    columns = [
+        column
+        for each in (outputs if isinstance(outputs, list) else [outputs])
+        for column in np.reshape(each, (len(each), -1)).T
+    ]
     try:
         with open(options.out, "w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
@@ -47,5 +51,7 @@ def _newest_model(folder: Folder) -> Model:
             if file.startswith(PREFIX) and os.path.basename(file) == file:
                 Path(copy, file).write_bytes(folder.read(found.name, file))
         if not Path(copy, f"{PREFIX}-symbol.json").exists():
-            raise InputError(f"{folder.shown} is the run of a Block that has no symbol. Predict with that Block, in Python.")
+            raise InputError(
+                f"{folder.shown} is the run of a Block that has no symbol. Predict with that Block, in Python."
+            )
         return Model.load(Path(copy, PREFIX))

@@ -14,7 +14,9 @@ from raymx.data.source import Schema
 from raymx.data.table import table_of
 from raymx.errors import InputError
 
-_LIBSVM_ROW = re.compile(rb"^(\xef\xbb\xbf)?[-+\d.e]+([ \t]+(\d+|qid):[-+\d.e]+)+[ \t]*(#.*)?\r?$", re.MULTILINE | re.IGNORECASE)
+_LIBSVM_ROW = re.compile(
+    rb"^(\xef\xbb\xbf)?[-+\d.e]+([ \t]+(\d+|qid):[-+\d.e]+)+[ \t]*(#.*)?\r?$", re.MULTILINE | re.IGNORECASE
+)
 
 
 def read(path: str, options: argparse.Namespace, *, like: Schema | None = None, labelled: bool = True) -> Any:
@@ -51,4 +53,6 @@ def _in_terms_of_flags() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(re.sub(r"\b(fill|features|decimal)=", r"--\1 ", str(error)).replace("  ", " ").replace(" .", ".")) from None
+        raise InputError(
+            re.sub(r"\b(fill|features|decimal)=", r"--\1 ", str(error)).replace("  ", " ").replace(" .", ".")
+        ) from None

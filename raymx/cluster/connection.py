@@ -59,7 +59,7 @@ class Connection:
         on_sigterm = signal.getsignal(signal.SIGTERM)
         common = {"logging_level": logging.ERROR, "log_to_driver": verbose}
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), internals.without_notices():
                 warnings.simplefilter("ignore")
                 if address := internals.running_cluster():
                     ray.init(**common)

@@ -76,7 +76,12 @@ def examine(token: bytes, ports: tuple[int, int] | None) -> list[Finding]:
     """Links are measured one at a time, so that they do not share their bandwidth."""
     nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeManagerAddress"])
     remote = ray.remote(_Examiner)
-    actors = [remote.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote() for node in nodes]
+    actors = [
+        remote.options(
+            num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        ).remote()
+        for node in nodes
+    ]
     try:
         facts = [_outcome(ref) for ref in [actor.facts.remote(token, ports) for actor in actors]]
         peers = [each["peer"] for each in facts if isinstance(each, dict)]

@@ -13,7 +13,8 @@ from ray.experimental import internal_kv
 
 def running_cluster() -> str | None:
     """The address that `ray.init()` would connect to."""
-    return services.get_ray_address_from_environment(None, None)  # type: ignore[arg-type]
+    address = services.get_ray_address_from_environment(None, None)  # type: ignore[arg-type]
+    return None if address == "local" else address
 
 
 @contextlib.contextmanager
@@ -33,6 +34,11 @@ def starting_in_private() -> Iterator[None]:
         mock.patch.object(parameter, "RayParams", without_monitor),
     ):
         yield
+
+
+def without_notices() -> contextlib.AbstractContextManager[Any]:
+    """While this lasts, `ray.init` leaves out the thread that prints a page for each dead actor. We say it in a line."""
+    return mock.patch.object(ray._private.worker, "listen_error_messages", lambda *args: None)
 
 
 def forget_token() -> None:

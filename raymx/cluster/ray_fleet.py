@@ -147,7 +147,8 @@ class RayFleet:
 
     def last_words(self, name: str) -> str:
         ending = self._endings.get(name)
-        return _ending(ending) if ending and futures.wait([ending], timeout=3).done else ""
+        words = _ending(ending) if ending and futures.wait([ending], timeout=3).done else ""
+        return "" if "ray.kill" in words else words  # Our own tidying up came first.
 
     def share(self, key: int, value: Any, role: Role) -> None:
         self._check_connected()

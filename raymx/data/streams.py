@@ -1,14 +1,13 @@
 """Iterables of batches, which the driver reads."""
 
 import itertools
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 
-from raymx.batch import Batch, Sample, Signature, is_sparse
+from raymx.batch import Batch, Sample, Signature
 from raymx.data.arrays import common_rows, is_array, name_inputs, numeric
 from raymx.data.dataset import split_fields
 from raymx.data.source import Schema
@@ -16,8 +15,6 @@ from raymx.errors import InputError, listing
 from raymx.plan.rows import derive_seed
 
 _SHUFFLED_BATCHES = 16
-# With round_batch, a C++ iterator pads its last batch with the first rows, and starts the next pass after them.
-_wrapped_rows: "weakref.WeakKeyDictionary[Any, Batch]" = weakref.WeakKeyDictionary()
 
 
 def is_ray_dataset(value: Any) -> bool:
@@ -54,28 +51,18 @@ class Stream:
         return begun or self._read(lap)
 
     def _items(self, lap: int) -> Iterator[Any]:
+        if isinstance(self.iterable, mx.io.MXDataIter):
+            return _from_the_first_row(self.iterable)
         if hasattr(self.iterable, "reset"):
             self.iterable.reset()
         return iter(self.iterable)
 
     def _read(self, lap: int) -> Iterator[Batch]:
-        is_native = isinstance(self.iterable, mx.io.MXDataIter)
-        held = _wrapped_rows.pop(self.iterable, None) if is_native else None
-        for number, item in enumerate(self._items(lap)):
-            batch = self._convert(item)
-            pad = 0 if getattr(self.iterable, "last_batch_handle", "") == "roll_over" else getattr(item, "pad", 0) or 0
-            if held and number == 0 and (item.index is None or item.index[0] != held.rows):
-                held = None  # Someone else has read the iterator since.
-            if is_native and pad and item.index is not None and np.array_equal(item.index[-pad:], np.arange(pad)):
-                _wrapped_rows[self.iterable] = batch.pick(slice(batch.rows - pad, None))
-            size, batch = batch.rows, batch.pick(slice(0, batch.rows - pad)) if pad else batch
-            if held:
-                batch = _joined(held, batch)
-                batch, held = batch.pick(slice(0, size)), batch.pick(slice(size, None)) if batch.rows > size else None
-            if batch.rows:
-                yield batch
-        if held:
-            yield held
+        rolls_over = getattr(self.iterable, "last_batch_handle", "") == "roll_over"  # Its `pad` counts real rows.
+        for item in self._items(lap):
+            batch, pad = self._convert(item), 0 if rolls_over else getattr(item, "pad", 0) or 0
+            if batch.rows > pad:
+                yield batch.pick(slice(0, batch.rows - pad)) if pad else batch
 
     def _convert(self, item: Any) -> Batch:
         signature, layouts, bucket = self._signature, {}, None
@@ -114,11 +101,18 @@ class Stream:
         return [arrays[at] for at in order], [axes[at] for at in order]
 
 
-def _joined(first: Batch, second: Batch) -> Batch:
-    from scipy.sparse import vstack
+def _from_the_first_row(iterator: Any) -> Iterator[Any]:
+    """With round_batch, a C++ iterator pads its last batch with the first rows, and starts the next pass after them.
 
-    pairs = zip(first.arrays, second.arrays)
-    return Batch([vstack(pair, "csr") if is_sparse(pair[0]) else np.concatenate(pair) for pair in pairs], first.axes)
+    A second reset rewinds it, unless the file is so short that its prefetching thread has come round again meanwhile.
+    """
+    for _ in range(iterator.batch_size + 1):
+        iterator.reset()
+        iterator.reset()
+        first = next(iterator, None)
+        if first is None or first.index is None or not 0 < first.index[0] < iterator.batch_size:
+            break
+    return itertools.chain([first] if first else [], iterator)
 
 
 class RayDataStream(Stream):

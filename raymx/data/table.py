@@ -72,7 +72,11 @@ def table_of(
     names = tuple(grid.names[at] for at in places) if grid.names else None
     if target is None:
         return _Table(X, None, Schema(features=names))
-    return _Table(X, _labels(grid, target, point), Schema(features=names, label=_name(grid, target), width=len(places), label_place=target))
+    return _Table(
+        X,
+        _labels(grid, target, point),
+        Schema(features=names, label=_name(grid, target), width=len(places), label_place=target),
+    )
 
 
 class _Table(Loaded):

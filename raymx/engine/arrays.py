@@ -8,6 +8,7 @@ import numpy as np
 from raymx.batch import is_sparse
 
 HOST = mx.cpu(0)
+mx.nd.ndarray.DLDataType.TYPE_MAP.setdefault("int8", (0, 8, 1))  # from_numpy lacks only the table entry.
 
 
 def view(array: np.ndarray) -> Any:

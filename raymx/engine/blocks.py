@@ -72,7 +72,6 @@ class _Copy:
     """A Block of one runner's or predictor's own."""
 
     def __init__(self, program: BlockProgram, device: Device) -> None:
-        quirks.register_custom_ops(program.custom_ops)
         self._program, self._ctx = program, device.ctx
         self._block, self._loss, parameters = blank_copy(program.block, program.loss)
         self.parameters = [parameters[tensor.name] for tensor in program.layout.tensors]

@@ -27,7 +27,11 @@ class MxUpdater:
         self._may_draw = recipe.split == "never" and type(self.optimizer).__name__ not in _DETERMINISTIC
 
     def apply(
-        self, updates: Sequence[tuple[Any, Any, np.ndarray]], learning_rate: float, scale: float, counts: Mapping[Any, int]
+        self,
+        updates: Sequence[tuple[Any, Any, np.ndarray]],
+        learning_rate: float,
+        scale: float,
+        counts: Mapping[Any, int],
     ) -> None:
         """`updates` are (key, gradient, weight); `counts` already include this step."""
         if not updates:

@@ -87,8 +87,8 @@ def shippable_custom_ops(used: Collection[str] | None) -> dict[str, type]:
     """The registered CustomOps among `used`. If there is no telling which are, all those that pickle."""
     props = quirks.custom_ops()
     if used is not None:
-        return {name: prop for name, prop in props.items() if name in used}
-    return {name: prop for name, prop in props.items() if shipping.can_pack(prop)}
+        return quirks.CustomOps({name: prop for name, prop in props.items() if name in used})
+    return quirks.CustomOps({name: prop for name, prop in props.items() if shipping.can_pack(prop)})
 
 
 def as_numpy(value: Any) -> np.ndarray:

@@ -66,6 +66,7 @@ class Predictor(Protocol):
 
 @dataclass(kw_only=True)
 class Program(ABC):
+    custom_ops: dict[str, type]  # First, since they must be registered before a symbol that uses one is unpickled.
     inputs: list[Input]
     layout: Layout
     loss: Any
@@ -73,7 +74,6 @@ class Program(ABC):
     targets: list[Target]
     weightings: list[Weighting]
     symbol: Any  # None for a Block that cannot be traced.
-    custom_ops: dict[str, type]
     baked: str | None = None  # Why it runs at one batch size only.
 
     is_gluon = False

@@ -50,11 +50,19 @@ def custom_ops() -> dict[str, type]:
     return found
 
 
-def register_custom_ops(props: Mapping[str, type]) -> None:
+class CustomOps(dict[str, type]):
+    """CustomOpProp classes by name. Unpickling them registers them."""
+
+    def __reduce__(self) -> Any:
+        return _register, (dict(self),)
+
+
+def _register(props: dict[str, type]) -> CustomOps:
     known = custom_ops()
     for name, prop in props.items():
         if known.get(name) is not prop:
             mx.operator.register(name)(prop)
+    return CustomOps(props)
 
 
 def loss_options(loss: Any) -> dict[str, Any]:

@@ -9,7 +9,6 @@ import mxnet as mx
 import numpy as np
 
 from raymx.batch import Batch
-from raymx.engine import quirks
 from raymx.engine.arrays import Staged, to_ndarray
 from raymx.engine.binding import Binding
 from raymx.engine.chatter import hushed
@@ -129,7 +128,6 @@ class Executors:
     """An executor for each bucket and shape, bound on first sight. The least recently used makes way."""
 
     def __init__(self, program: SymbolProgram, device: Device) -> None:
-        quirks.register_custom_ops(program.custom_ops)
         self.program, self.device = program, device
         self.keys = {tensor.name: key for key, tensor in enumerate(program.layout.tensors)}
         self.values: dict[str, Any] = {}

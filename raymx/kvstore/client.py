@@ -29,7 +29,7 @@ class Client:
         self.barrier_before_exit = True
         self.is_finished = threading.Event()
         self._tickets = itertools.count()
-        self._open: dict[int, Receiver] = {}
+        self._open: dict[int, tuple[k.Request, Receiver]] = {}
         self._answers = 0
         self._script = threading.get_ident()
         self._clocks = (time.monotonic(), time.process_time())
@@ -53,11 +53,11 @@ class Client:
 
         def send() -> None:
             ticket = next(self._tickets)
-            if self.failure and not isinstance(request(ticket), k.Census):
-                receiver(Packet(to, k.Answer(ticket, self.failure)))
+            self._open[ticket] = (message := request(ticket), receiver)
+            if self._is_doomed(message):
+                self._fail(self.failure)
             else:
-                self._open[ticket] = receiver
-                self.net.send(to, request(ticket), arrays, segments)
+                self.net.send(to, message, arrays, segments)
 
         self.net.wake(send)
 
@@ -74,8 +74,8 @@ class Client:
     def _handle(self, packet: Packet, message: Any) -> None:
         if isinstance(message, k.Answer):
             self._answers += 1
-            if receiver := self._open.pop(message.ticket, None):
-                receiver(packet)
+            if message.ticket in self._open:
+                self._open.pop(message.ticket)[1](packet)
         elif isinstance(message, k.Begin):
             for server in message.servers:
                 self.net.introduce(server)
@@ -85,14 +85,18 @@ class Client:
         elif isinstance(message, k.Died):
             self._fail(message.text)
         elif isinstance(message, Closed):
-            self._fail(f"the link to {packet.sender} is gone: {message.reason}")
             if packet.sender == COORDINATOR:
                 self.is_finished.set()
+            self._fail(f"the link to {packet.sender} is gone: {message.reason}")
+
+    def _is_doomed(self, request: k.Request) -> bool:
+        """After a death, the launcher can still count the dead."""
+        return bool(self.failure) and (self.is_finished.is_set() or not isinstance(request, k.Census))
 
     def _fail(self, text: str) -> None:
         self.failure = self.failure or f"DeadNodeError: {text}"
-        for ticket in list(self._open):
-            self._open.pop(ticket)(Packet("", k.Answer(ticket, self.failure)))
+        for ticket in [ticket for ticket, (request, _) in self._open.items() if self._is_doomed(request)]:
+            self._open.pop(ticket)[1](Packet("", k.Answer(ticket, self.failure)))
 
     def pulse(self) -> k.Pulse:
         """The script waits for the others if it has asked them something, is in a blocking call, and uses no CPU."""

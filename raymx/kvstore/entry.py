@@ -58,7 +58,9 @@ class Entry:
         if self.outbox is None:
             nbytes = self._size * self.dtype.itemsize
             self._segment = Segment.create(nbytes) if nbytes >= LEAST_SHARED_BYTES else None
-            self._flat = self._segment.bytes[:nbytes].view(self.dtype) if self._segment else np.zeros(self._size, self.dtype)
+            self._flat = (
+                self._segment.bytes[:nbytes].view(self.dtype) if self._segment else np.zeros(self._size, self.dtype)
+            )
             self.outbox = view(self._flat.reshape(self.shape))
         value.copyto(self.outbox)
         codec = codec if self.dtype == np.float32 else None
@@ -93,14 +95,18 @@ class Entry:
                 if len(errors) == len(parts):
                     release(max(errors))
 
-            for name, part, (request, arrays, segments) in [(name, part, term(name, part)) for name, part in parts.items()]:
+            for name, part, (request, arrays, segments) in [
+                (name, part, term(name, part)) for name, part in parts.items()
+            ]:
                 client.ask(name, request, partial(receive, part), arrays, segments)
 
         gate.hold([self.inbox, *held], priority, begin)
 
     def _take(self, part: k.Part, packet: Packet) -> None:
         if packet.segments:
-            self._borrowed[part] = packet.segments[0].bytes[: (part.stop - part.start) * self.dtype.itemsize].view(self.dtype)
+            self._borrowed[part] = (
+                packet.segments[0].bytes[: (part.stop - part.start) * self.dtype.itemsize].view(self.dtype)
+            )
         if packet.message.shared or packet.arrays:
             value = self._borrowed[part] if packet.message.shared else packet.arrays[0].reshape(-1)
             np.copyto(self.value.reshape(-1)[part.start : part.stop], value)

@@ -66,5 +66,5 @@ def hold(arrays: Sequence[Any], priority: int, action: Callable[[Release], None]
     )
 
 
-mx.error.register("DeadNodeError", DeadNodeError)
-mx.error.register("StoreError", StoreError)
+mx.error.register("DeadNodeError", error_of)
+mx.error.register("StoreError", error_of)

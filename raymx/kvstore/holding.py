@@ -55,7 +55,11 @@ class Holding:
             self.value[...] = self._dense(total) if isinstance(total, Rows) else total
         else:
             total = self._add(terms)
-            summed = quirks.row_sparse(*total, self.value.shape) if isinstance(total, Rows) else to_ndarray(total, self.value.dtype)
+            summed = (
+                quirks.row_sparse(*total, self.value.shape)
+                if isinstance(total, Rows)
+                else to_ndarray(total, self.value.dtype)
+            )
             change(self._key, summed, view(self.value))
             mx.nd.waitall()
 
@@ -74,7 +78,11 @@ class Holding:
         return reduce(np.add, (self._dense(term).astype(dtype, copy=False) for term in terms))
 
     def _optimize(self, terms: Sequence[Any], optimizing: Optimizing, rates: k.Rates) -> None:
-        fuses = bool(optimizing.recipe.rule) and self.value.dtype == np.float32 and not any(isinstance(term, Rows) for term in terms)
+        fuses = (
+            bool(optimizing.recipe.rule)
+            and self.value.dtype == np.float32
+            and not any(isinstance(term, Rows) for term in terms)
+        )
         if optimizing is not self._optimizing or fuses != bool(self._fused) or self._loaded:
             self._take_up(optimizing, fuses)
         if self._fused:
@@ -85,7 +93,9 @@ class Holding:
             return
         optimizer, key = optimizing.shared.optimizer, self._key
         optimizer.lr_mult, optimizer.wd_mult, optimizer.wd = {key: rates.lr_mult}, {key: 1.0}, rates.wd
-        optimizing.shared.apply([(key, self._add(terms), self.value)], rates.learning_rate, rates.rescale, {key: self._updates})
+        optimizing.shared.apply(
+            [(key, self._add(terms), self.value)], rates.learning_rate, rates.rescale, {key: self._updates}
+        )
 
     def _take_up(self, optimizing: Optimizing, fuses: bool) -> None:
         """A new optimizer starts afresh. The same one keeps its state, should pushes turn from dense to sparse."""

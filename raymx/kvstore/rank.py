@@ -47,7 +47,11 @@ class Script:
         archive, root, size = io.BytesIO(), self.path.parent, 0
         with zipfile.ZipFile(archive, "w", strict_timestamps=False) as files:
             for folder, inner, names in os.walk(root):
-                inner[:] = [name for name in inner if name[0] != "." and name != "__pycache__" and not Path(folder, name, "pyvenv.cfg").exists()]
+                inner[:] = [
+                    name
+                    for name in inner
+                    if name[0] != "." and name != "__pycache__" and not Path(folder, name, "pyvenv.cfg").exists()
+                ]
                 for path in (path for name in names if (path := Path(folder, name)).is_file()):
                     if (size := size + path.stat().st_size) > MOST_FOLDER_BYTES:
                         raise InputError(
@@ -63,7 +67,11 @@ class Script:
             if self.folder is not None:
                 zipfile.ZipFile(io.BytesIO(self.folder)).extractall(copy)
                 path = Path(copy, path.name)
-                inside = Path(copy, directory.relative_to(self.path.parent)) if directory.is_relative_to(self.path.parent) else directory
+                inside = (
+                    Path(copy, directory.relative_to(self.path.parent))
+                    if directory.is_relative_to(self.path.parent)
+                    else directory
+                )
                 directory = inside if inside.is_dir() else Path(copy)
             os.chdir(directory)
             sys.argv = [str(path), *self.arguments]

@@ -85,7 +85,9 @@ class StoreServer:
     def _on_place(self, message: k.Place, packet: Packet) -> None:
         part, slot = message.part, self._slots[message.part]
         slot.holding = Holding(part.key, packet.arrays[0], self._threads)
-        for old in [each for each in self._slots if (each.store, each.key) == (part.store, part.key) and each.cut < part.cut]:
+        for old in [
+            each for each in self._slots if (each.store, each.key) == (part.store, part.key) and each.cut < part.cut
+        ]:
             del self._slots[old]
         self._answer(packet)
         early, slot.early = slot.early, []
@@ -142,7 +144,9 @@ class StoreServer:
         if message.is_async or not message.wants_value:
             self._answer(packet)
         elif holding.segment and self._net.is_near(rank):
-            self._net.send(rank, k.Answer(message.ticket, shared=True), (), [] if rank in slot.readers else [holding.segment])
+            self._net.send(
+                rank, k.Answer(message.ticket, shared=True), (), [] if rank in slot.readers else [holding.segment]
+            )
             slot.readers.add(rank)
         else:
             self._answer(packet, [holding.value])
@@ -151,7 +155,9 @@ class StoreServer:
         value = disclose(packet.arrays).open()
         if message.what == "controller":
             self._controllers[message.store] = value
-        elif not self._changes.get(name := (message.store, message.version)) or (rank_of(packet.sender) == 0 and name not in self._used):
+        elif not self._changes.get(name := (message.store, message.version)) or (
+            rank_of(packet.sender) == 0 and name not in self._used
+        ):
             self._changes[name] = Optimizing(value) if message.what == "optimizer" else value
             settings = (0, value.lr or 0.0, 1.0, value.wd, value.rescale_grad) if message.what == "optimizer" else ()
             self._first_rates[message.store] = k.Rates(message.version, *settings)

@@ -46,8 +46,14 @@ def _pairs(keys: Any, values: Any) -> list[tuple[k.Key, list[Any]]]:
             merged.setdefault(key, []).extend(arrays)
         return list(merged.items())
     arrays = list(values) if isinstance(values, list | tuple) else [values]
-    if not isinstance(keys, str | Integral) or not arrays or not all(isinstance(each, mx.nd.NDArray) for each in arrays):
-        raise StoreError(f"a key is an int or a str and its values are NDArrays, not {keys!r} and {type(values).__name__}")
+    if (
+        not isinstance(keys, str | Integral)
+        or not arrays
+        or not all(isinstance(each, mx.nd.NDArray) for each in arrays)
+    ):
+        raise StoreError(
+            f"a key is an int or a str and its values are NDArrays, not {keys!r} and {type(values).__name__}"
+        )
     return [(keys if isinstance(keys, str) else int(keys), arrays)]
 
 
@@ -68,6 +74,7 @@ def _multiplier(optimizer: Any, key: k.Key, kind: str) -> float:
 
 class RayStore(mx.kv.KVStore):
     is_worker_node, is_server_node, is_scheduler_node = True, False, False
+    _is_p3 = False  # Module and gluon.Trainer ask.
 
     def __init__(self, client: Client, name: str) -> None:
         self._client, self._name, self._number = client, name, next(client.stores)
@@ -106,7 +113,9 @@ class RayStore(mx.kv.KVStore):
                 raise StoreError(f"key {key!r} has not been initialised. {suggest(str(key), map(str, self._entries))}")
             for array in arrays:
                 if array.shape != entry.shape or (dtypes and array.dtype != entry.dtype):
-                    raise StoreError(f"key {key!r} is {entry.dtype} {entry.shape}, not {np.dtype(array.dtype)} {array.shape}")
+                    raise StoreError(
+                        f"key {key!r} is {entry.dtype} {entry.shape}, not {np.dtype(array.dtype)} {array.shape}"
+                    )
             checked.append((entry, arrays))
         return checked
 
@@ -115,17 +124,26 @@ class RayStore(mx.kv.KVStore):
         pairs = _pairs(key, value)
         for name, arrays in pairs:
             if name in self._entries or len(arrays) > 1:
-                raise StoreError(f"key {name!r} is initialised twice. Each mx.kv.create gives a store with keys of its own.")
-        entries = [Entry(self._client, self._number, name, len(self._entries) + at, arrays[0]) for at, (name, arrays) in enumerate(pairs)]
+                raise StoreError(
+                    f"key {name!r} is initialised twice. Each mx.kv.create gives a store with keys of its own."
+                )
+        entries = [
+            Entry(self._client, self._number, name, len(self._entries) + at, arrays[0])
+            for at, (name, arrays) in enumerate(pairs)
+        ]
         values, calls = [arrays[0].asnumpy() for _, arrays in pairs], []
         for entry, own in zip(entries, values):
             ((server, part),) = entry.parts.items()
-            request, arrays = (k.Place, [own]) if self.rank == 0 else (k.Fetch, [np.zeros(0, np.int64)] * entry.is_sparse)
+            request, arrays = (
+                (k.Place, [own]) if self.rank == 0 else (k.Fetch, [np.zeros(0, np.int64)] * entry.is_sparse)
+            )
             calls.append(self._client.call(server, partial(request, part=part), arrays))
         for entry, own, packet in zip(entries, values, _answers(calls)):
             held = packet.arrays[0] if packet.arrays else own
             if held.dtype != own.dtype or held.shape[entry.is_sparse :] != own.shape[entry.is_sparse :]:
-                raise StoreError(f"key {entry.key!r} is {held.dtype} {held.shape} on rank 0, but {own.dtype} {own.shape} here")
+                raise StoreError(
+                    f"key {entry.key!r} is {held.dtype} {held.shape} on rank 0, but {own.dtype} {own.shape} here"
+                )
             if not entry.is_sparse:
                 np.copyto(entry.value, held)
         self._entries |= {entry.key: entry for entry in entries}
@@ -145,7 +163,9 @@ class RayStore(mx.kv.KVStore):
         optimizer = self._updater.optimizer
         update = quirks.count_update(optimizer, key)
         lr_mult, wd = _multiplier(optimizer, key, "lr_mult"), optimizer.wd * _multiplier(optimizer, key, "wd_mult")
-        return k.Rates(self._version, update, *map(float, (optimizer.learning_rate, lr_mult, wd, optimizer.rescale_grad)))
+        return k.Rates(
+            self._version, update, *map(float, (optimizer.learning_rate, lr_mult, wd, optimizer.rescale_grad))
+        )
 
     def pull(self, key: Any, out: Any = None, priority: int = 0, ignore_sparse: bool = True) -> None:
         for entry, arrays in self._checked(key, out):
@@ -178,7 +198,9 @@ class RayStore(mx.kv.KVStore):
         for (entry, array), ids in zip(targets, given * len(targets)):
             rows = np.unique(ids.asnumpy().astype(np.int64)) if ids.size and ids.shape else np.zeros(0, np.int64)
             if array.stype != "row_sparse" or (len(rows) and not 0 <= rows[0] <= rows[-1] < entry.shape[0]):
-                raise StoreError(f"key {entry.key!r} needs a row_sparse out, and row ids from 0 to {entry.shape[0] - 1}")
+                raise StoreError(
+                    f"key {entry.key!r} needs a row_sparse out, and row ids from 0 to {entry.shape[0] - 1}"
+                )
             wanted.append((entry, rows))
         for (entry, array), (_, rows), values in zip(targets, wanted, self._rows(wanted)):
             quirks.row_sparse(rows, values, entry.shape).copyto(array)
@@ -191,7 +213,9 @@ class RayStore(mx.kv.KVStore):
                 ((server, part),) = entry.parts.items()
                 calls[place] = self._client.call(server, partial(k.Fetch, part=part), [rows])
         fetched = dict(zip(calls, _answers(calls.values())))
-        return [fetched[at].arrays[0] if at in fetched else entry.value[rows] for at, (entry, rows) in enumerate(wanted)]
+        return [
+            fetched[at].arrays[0] if at in fetched else entry.value[rows] for at, (entry, rows) in enumerate(wanted)
+        ]
 
     def set_gradient_compression(self, compression_params: Mapping[str, Any] | str) -> None:
         """MXNet's {"type": "2bit", "threshold": 0.5}, or {"type": "fp16"}."""
@@ -277,7 +301,9 @@ class RayStore(mx.kv.KVStore):
 
     def get_num_dead_node(self, node_id: int, timeout: float = 60) -> int:
         """`node_id` is as in ps-lite: 2 for the servers, 4 for the workers, their sum, or 8 + 2 * server, 9 + 2 * rank."""
-        (packet,) = _answers([self._client.call(COORDINATOR, partial(k.Census, node_id=node_id, silent_s=float(timeout)))])
+        (packet,) = _answers(
+            [self._client.call(COORDINATOR, partial(k.Census, node_id=node_id, silent_s=float(timeout)))]
+        )
         return int(packet.arrays[0][0])
 
     _barrier, _set_updater, _send_command_to_servers = barrier, set_updater, send_command_to_servers

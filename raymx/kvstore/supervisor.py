@@ -40,7 +40,9 @@ class Supervisor:
 
     def run(self) -> None:
         began = self._fleet.now()
-        while self._running and not (self.failures and (not self._has_begun or self._net.listened_s > self._failed_at + _GRACE_S)):
+        while self._running and not (
+            self.failures and (not self._has_begun or self._net.listened_s > self._failed_at + _GRACE_S)
+        ):
             for packet in self._net.poll(0.1):
                 if packet.sender in self._heard:
                     self._heard[packet.sender] = self._net.listened_s
@@ -57,7 +59,11 @@ class Supervisor:
             if self._pulses.get(name) != message:
                 self._pulses[name], self._moved_at = message, self._net.listened_s
         elif isinstance(message, k.Output):
-            print(f"[{self.ranks.index(name)}] {message.text}", file=sys.stdout if message.fd == 1 else sys.stderr, flush=True)
+            print(
+                f"[{self.ranks.index(name)}] {message.text}",
+                file=sys.stdout if message.fd == 1 else sys.stderr,
+                flush=True,
+            )
         elif isinstance(message, m.Hello):
             self._on_hello(name, message.peer)
         elif isinstance(message, k.Arrive):
@@ -81,7 +87,9 @@ class Supervisor:
         if len(self._peers) < len(self.ranks) + len(self._servers):
             return
         self._has_begun, servers = True, [self._peers[server] for server in self._servers]
-        ranks_on, servers_on = (Counter(self._peers[each].node_id for each in group) for group in (self.ranks, self._servers))
+        ranks_on, servers_on = (
+            Counter(self._peers[each].node_id for each in group) for group in (self.ranks, self._servers)
+        )
         for server in servers:
             threads = max(1, ranks_on[server.node_id] // servers_on[server.node_id])
             self._net.send(server.name, k.Begin(threads, len(self.ranks), servers))
@@ -108,7 +116,9 @@ class Supervisor:
     def _on_done(self, name: str, done: k.Done, packet: Packet) -> None:
         self._running.discard(name)
         if done.code:
-            self._fail(Failure(name, done.code, done.error, done.text), f"it failed with {done.text.strip().splitlines()[-1]}")
+            self._fail(
+                Failure(name, done.code, done.error, done.text), f"it failed with {done.text.strip().splitlines()[-1]}"
+            )
         else:
             parcel = disclose(packet.arrays)
             self.results[name] = parcel and parcel.open()
@@ -130,7 +140,11 @@ class Supervisor:
 
     def describe(self, failure: Failure) -> str:
         raised = f"{self.title(failure.member)} raised:\n" * failure.text.startswith("Traceback")
-        return f"{self.title(failure.member)} failed: {failure.text}" if failure.error == "SystemExit" else raised + failure.text
+        return (
+            f"{self.title(failure.member)} failed: {failure.text}"
+            if failure.error == "SystemExit"
+            else raised + failure.text
+        )
 
     def title(self, name: str) -> str:
         return f"rank {self.ranks.index(name)}" if name in self.ranks else f"server {self._servers.index(name)}"
@@ -145,7 +159,13 @@ class Supervisor:
         ended = self._fleet.failures()
         for name, heard_at in list(self._heard.items()):
             silent_s = self._net.listened_s - heard_at if name in self._peers else 0.0
-            silence = cause_of_death(silent_s=silent_s, busy_s=0, loaded=name in self._pulses and self._has_begun, timeout_s=self._settings.timeout_s, step_timeout_s=None)
+            silence = cause_of_death(
+                silent_s=silent_s,
+                busy_s=0,
+                loaded=name in self._pulses and self._has_begun,
+                timeout_s=self._settings.timeout_s,
+                step_timeout_s=None,
+            )
             if reason := ended.get(name) or silence:
                 self._on_death(name, reason)
 

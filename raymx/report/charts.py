@@ -51,15 +51,22 @@ def line_chart(
         f'<path class="grid" d="M{_LEFT} {top(y)}H{_WIDTH - _RIGHT}"/><text x="{_LEFT - 6}" y="{top(y) + 4}" text-anchor="end">{_label(y)}</text>'
         for y in y_ticks
     ]
-    parts += [f'<text x="{left(x)}" y="{_HEIGHT - _BOTTOM + 16}" text-anchor="middle">{_label(x)}</text>' for x in x_ticks]
+    parts += [
+        f'<text x="{left(x)}" y="{_HEIGHT - _BOTTOM + 16}" text-anchor="middle">{_label(x)}</text>' for x in x_ticks
+    ]
     parts.append(f'<text x="{(_LEFT + _WIDTH) / 2}" y="{_HEIGHT - 4}" text-anchor="middle">{escape(x_label)}</text>')
-    parts += [f'<path class="failure" d="M{left(x)} {_TOP}V{_HEIGHT - _BOTTOM}"><title>{escape(text)}</title></path>' for x, text in marks]
+    parts += [
+        f'<path class="failure" d="M{left(x)} {_TOP}V{_HEIGHT - _BOTTOM}"><title>{escape(text)}</title></path>'
+        for x, text in marks
+    ]
     legend = []
     for colour, (name, points) in zip(COLOURS, series.items()):
         moves = "".join(f"H{left(x)}V{top(y)}" if counts else f"L{left(x)} {top(y)}" for x, y in points)
         parts.append(f'<path class="line" stroke="{colour}" d="M{left(points[0][0])} {top(points[0][1])}{moves}"/>')
         for x, y in points if len(points) <= 40 and not counts else ():
-            parts.append(f'<circle fill="{colour}" r="2.5" cx="{left(x)}" cy="{top(y)}"><title>{_label(y)}</title></circle>')
+            parts.append(
+                f'<circle fill="{colour}" r="2.5" cx="{left(x)}" cy="{top(y)}"><title>{_label(y)}</title></circle>'
+            )
         legend.append(key(colour, name))
     legend = (legend if len(legend) > 1 else []) + [key("#dc2626", "failure")] * bool(marks)
     return (

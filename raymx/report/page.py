@@ -13,7 +13,16 @@ from raymx.report.journal import read_journal
 
 Record = dict[str, Any]
 _PHASES = ("compute", "data", "waiting", "wire", "update")
-_NOTABLE = {"MemberLost", "MemberLeft", "Waiting", "StepSkipped", "CheckpointFailed", "Resumed", "FitStarted", "FitEnded"}
+_NOTABLE = {
+    "MemberLost",
+    "MemberLeft",
+    "Waiting",
+    "StepSkipped",
+    "CheckpointFailed",
+    "Resumed",
+    "FitStarted",
+    "FitEnded",
+}
 _MOST_POINTS, _MOST_ROWS = 600, 200
 _STYLE = """
 body{font:15px/1.5 system-ui,sans-serif;color:#1e293b;background:#fff;max-width:1000px;margin:2rem auto;padding:0 1rem}
@@ -43,15 +52,27 @@ def render(name: str, records: list[Record]) -> str:
     records = _on_one_clock(records)
     steps = [record for record in records if record["event"] == "Steps"]
     epochs = {record["epoch"]: record for record in records if record["event"] == "EpochDone"}  # A repeat wins.
-    failures = [(max(0, record["at"] - record["seconds"]), record["text"]) for record in records if record["event"] == "MemberLost"]
+    failures = [
+        (max(0, record["at"] - record["seconds"]), record["text"])
+        for record in records
+        if record["event"] == "MemberLost"
+    ]
     throughput = [(record["at"], record["rows"] / max(record["seconds"], 1e-9)) for record in steps]
     charts = [
-        line_chart("Rows a second", "seconds of training", {"rows": _thinned(throughput)}, from_zero=True, marks=failures),
+        line_chart(
+            "Rows a second", "seconds of training", {"rows": _thinned(throughput)}, from_zero=True, marks=failures
+        ),
         line_chart("Workers", "seconds of training", {"workers": _membership(records)}, counts=True, marks=failures),
     ]
     last = records[-1] if records else {"step": 0, "at": 0}
-    latest = "".join(f", {name} {value:.4g}" for name, value in epochs[max(epochs)]["metrics"].items() if value is not None) if epochs else ""
-    summary = f"{len(epochs)} epoch(s), {last['step']:,} steps, {last['at']:,.0f} s, {len(failures)} member(s) lost{latest}."
+    latest = (
+        "".join(f", {name} {value:.4g}" for name, value in epochs[max(epochs)]["metrics"].items() if value is not None)
+        if epochs
+        else ""
+    )
+    summary = (
+        f"{len(epochs)} epoch(s), {last['step']:,} steps, {last['at']:,.0f} s, {len(failures)} member(s) lost{latest}."
+    )
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
@@ -102,8 +123,13 @@ def _time_split(steps: list[Record]) -> str:
     if not (whole := sum(totals.values())):
         return "<p>No step has been taken yet.</p>"
     shares, count = {phase: totals[phase] / whole for phase in _PHASES}, sum(record["steps"] for record in steps)
-    bar = "".join(f'<div style="width:{shares[phase]:.2%};background:{colour}"></div>' for phase, colour in zip(_PHASES, COLOURS))
-    keys = "".join(key(colour, f"{phase} {1000 * totals[phase] / count:.3g} ms ({shares[phase]:.0%})") for phase, colour in zip(_PHASES, COLOURS))
+    bar = "".join(
+        f'<div style="width:{shares[phase]:.2%};background:{colour}"></div>' for phase, colour in zip(_PHASES, COLOURS)
+    )
+    keys = "".join(
+        key(colour, f"{phase} {1000 * totals[phase] / count:.3g} ms ({shares[phase]:.0%})")
+        for phase, colour in zip(_PHASES, COLOURS)
+    )
     return f'<div class="bar">{bar}</div><p>{keys}</p><p id="advice">{advice(shares)}</p>'
 
 
@@ -119,7 +145,11 @@ def advice(shares: dict[str, float]) -> str:
 
 
 def _table(records: list[Record]) -> str:
-    notable = [record for record in records if record["event"] in _NOTABLE or (record["event"] == "MemberJoined" and record["during"])]
+    notable = [
+        record
+        for record in records
+        if record["event"] in _NOTABLE or (record["event"] == "MemberJoined" and record["during"])
+    ]
     rows = "".join(
         f'<tr class="{record["event"]}"><td>{record["at"]:.1f}<td>{escape(str(record["step"]))}<td>{escape(record["text"])}'
         for record in notable[-_MOST_ROWS:]

@@ -28,7 +28,16 @@ class Tracks:
         """Spans of one track may not overlap. Gives the start."""
         start = max(int(start_us), self._ends.get(member, 0))
         self._ends[member] = start + int(seconds * 1e6)
-        self.trace.append({"ph": "X", "name": name, "ts": start, "dur": self._ends[member] - start, "args": {"step": step}, **self._place(member)})
+        self.trace.append(
+            {
+                "ph": "X",
+                "name": name,
+                "ts": start,
+                "dur": self._ends[member] - start,
+                "args": {"step": step},
+                **self._place(member),
+            }
+        )
         return start
 
     def add(self, event: events.Event) -> None:
@@ -40,7 +49,16 @@ class Tracks:
             self._add_step(event, now_us - event.seconds * 1e6)
         else:
             place = self._place(getattr(event, "member", _COORDINATOR))
-            self.trace.append({"ph": "i", "s": "t", "name": type(event).__name__, "ts": int(now_us), "args": {"text": str(event)}, **place})
+            self.trace.append(
+                {
+                    "ph": "i",
+                    "s": "t",
+                    "name": type(event).__name__,
+                    "ts": int(now_us),
+                    "args": {"text": str(event)},
+                    **place,
+                }
+            )
 
     def _add_step(self, event: events.StepDone, start_us: float) -> None:
         self._span(_COORDINATOR, "step", start_us, event.seconds, event.step)
@@ -51,4 +69,7 @@ class Tracks:
             if operators := self._profiles.pop(member, None):
                 first, pid = min(each["ts"] for each in operators), self._ids[member]
                 threads = {tid: 1000 * pid + place for place, tid in enumerate({each["tid"] for each in operators})}
-                self.trace += [each | {"ts": each["ts"] - first + at, "pid": pid, "tid": threads[each["tid"]]} for each in operators]
+                self.trace += [
+                    each | {"ts": each["ts"] - first + at, "pid": pid, "tid": threads[each["tid"]]}
+                    for each in operators
+                ]

@@ -221,6 +221,6 @@ class Roster:
         entry, reason = self.last_loss
         return ClusterError(
             f"{doing} keeps killing its members: {len(self._deaths)} have died on it, replacements too. The last was "
-            f"{entry.name} (pid {entry.pid}): {reason}. {self.fleet.last_words(entry.name)} If memory ran out, "
+            f"{entry.name} (pid {entry.pid}): {reason}. {self.fleet.last_words(entry.name)} A process that ends without a word was most likely killed for memory; "
             "Workers(slices=...) cuts a batch into smaller pieces. trainer.model holds the last good weights."
         )

@@ -5,8 +5,10 @@ the arrays are in the last of those), then the arrays' bytes. Descriptors ride o
 """
 
 import array as stdlib_array
+import contextlib
 import math
 import os
+import re
 import socket
 import struct
 from collections import deque
@@ -25,6 +27,7 @@ from raymx.wire.segment import Segment, raw_bytes
 MOST_HEADER_BYTES = 1 << 26
 MOST_ARRAY_BYTES = 1 << 36
 _LENGTH = struct.Struct("<I")
+_CRASH = b"Fatal Python error: "  # How faulthandler begins. As a length, it would be far past the limit.
 _READ_BYTES = 1 << 15
 _MOST_BUFFERS = 512
 _FD_SPACE = socket.CMSG_SPACE(253 * 4)
@@ -126,7 +129,7 @@ class Link:
             if self._arriving:
                 packets.append(self._arriving)
                 self._arriving = None
-            if len(inbox) < _LENGTH.size:
+            if len(inbox) < _LENGTH.size or inbox.startswith(_CRASH[: _LENGTH.size]):
                 return
             end = _LENGTH.size + _LENGTH.unpack_from(inbox)[0]
             if end > MOST_HEADER_BYTES:
@@ -156,6 +159,16 @@ class Link:
             arrays += [np.empty(shape, dtype) for dtype, shape in forms[len(arrays) :]]
             self._unfilled.extend(raw_bytes(array) for array in arrays if array.size)
         self._arriving = Packet(self.name, message, arrays, segments)
+
+    def last_words(self) -> str | None:
+        """What faulthandler wrote here as the other end crashed: the signal, and the innermost Python frame."""
+        with contextlib.suppress(OSError):
+            while self.sock and len(self._inbox) < 4 * _READ_BYTES:
+                self._read()
+        crash = re.search(_CRASH + rb"(.*)\n(?s:.*?Current thread.*?\n +File ([^\n]*))?", self._inbox)
+        return crash and f"it crashed: {crash[1].decode()}" + (
+            f", at {crash[2].decode(errors='replace')}" if crash[2] else ""
+        )
 
     def abandon_landing(self) -> None:
         if self._in_place:

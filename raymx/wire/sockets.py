@@ -1,6 +1,7 @@
 """The Network of a real process: Unix sockets within a node, TCP between nodes."""
 
 import contextlib
+import faulthandler
 import os
 import queue
 import select
@@ -58,6 +59,7 @@ class SocketNetwork:
         patience_s = max(self._settings.timeout_s, HANDSHAKE_S)
         self._adopt(Link(None, COORDINATOR), dial(coordinator, self.peer, self._settings.token, patience_s))
         sock = dial(coordinator, self.peer, self._settings.token, patience_s, side=True)
+        faulthandler.enable(sock.fileno())  # So that the coordinator can say how we crashed.
         self._side = SideLane(sock, beat, min(0.5, self._settings.timeout_s / 5))
 
     def introduce(self, peer: Peer) -> None:
@@ -183,8 +185,11 @@ class SocketNetwork:
             self._packets.append(Packet(link.name, Beat()))
 
     def _break(self, link: Link, reason: str) -> None:
+        sides = [each for each in self._links.values() if each.side and each.name == link.name]
+        crash = sides[0].last_words() if sides else None
         self._remove(link)
-        if not link.side:
+        if crash or not link.side:
+            reason = crash or reason
             self._packets.append(Packet(link.name, Closed(reason)))
 
     def _remove(self, link: Link) -> None:
@@ -246,6 +251,7 @@ class SideLane:
         self._thread.join(1)
 
     def forget(self) -> None:
+        faulthandler.disable()
         self._link.close()
 
 

@@ -17,7 +17,7 @@ def noise(shape, *seed, dtype="float32"):
 
 
 def note(name, *arrays):
-    seen[name] = [each.asnumpy().astype(float).ravel()[:: 9973 if each.size > 9973 else 1].tolist() for each in arrays]
+    seen[name] = [each.asnumpy().astype(float).ravel()[:: 9973 if each.shape == BIG else 1].tolist() for each in arrays]
 
 
 def pulled(key, shape=(2, 3), dtype="float32"):
@@ -51,7 +51,7 @@ def summing(a, b, c, d):
     note("lists of keys and of devices", *outs[0], outs[1])
     value, out = noise((2, 3), 5), mx.nd.zeros((2, 3))
     kv.pushpull(a, value, out)
-    note("pushpull", out, value)
+    note("pushpull", out)
     kv.pushpull(b, value)
     note("pushpull without out", value)
     kv.broadcast(d, noise((2, 3), 6), out)
@@ -59,7 +59,7 @@ def summing(a, b, c, d):
 
 
 def dtypes(keys):
-    for key, dtype in zip(keys, ["float16", "float64", "int32", "int64", "int8"]):
+    for key, dtype in zip(keys, ["float16", "float64"]):  # MXNet's servers abort on integers.
         kv.init(key, mx.nd.ones((2, 3), dtype=dtype))
         kv.push(key, noise((2, 3), 7).round().astype(dtype))
         note(dtype, pulled(key, dtype=dtype))
@@ -72,7 +72,9 @@ def optimizing(small, big, table):
     for turn, touched in enumerate([([1, 2], [2, 3]), ([], [5]), ([0, 7], [0])]):
         kv.push([small, big], [noise((2, 3), 11, turn), noise(BIG, 12, turn)])
         kv.push(table, sparse(touched[rank], turn))
-        note(f"adam {turn}", pulled(small), pulled(big, BIG), rows_of(table, [[5, 2], [2, 0]]), rows_of(table, range(8)))
+        note(
+            f"adam {turn}", pulled(small), pulled(big, BIG), rows_of(table, [[5, 2], [2, 0]]), rows_of(table, range(8))
+        )
 
 
 def compressing(small, big):

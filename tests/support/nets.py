@@ -64,7 +64,11 @@ def uses(model):
 def start_values(symbol, seed=1, **shapes):
     random = np.random.RandomState(seed)
     pairs = zip(symbol.list_arguments(), symbol.infer_shape(**shapes)[0])
-    return {name: mx.nd.array(random.randn(*shape) * 0.3) for name, shape in pairs if name not in shapes and not name.endswith("label")}
+    return {
+        name: mx.nd.array(random.randn(*shape) * 0.3)
+        for name, shape in pairs
+        if name not in shapes and not name.endswith("label")
+    }
 
 
 def local(model, workers=2, **options):

@@ -10,7 +10,9 @@ def batches_of(data, labels, batch_size, epochs=1):
     rows = len(next(iter(data.values())))
     for _ in range(epochs):
         for start in range(0, rows, batch_size):
-            yield tuple({name: array[start : start + batch_size] for name, array in each.items()} for each in (data, labels))
+            yield tuple(
+                {name: array[start : start + batch_size] for name, array in each.items()} for each in (data, labels)
+            )
 
 
 def train_module(symbol, values, batches, optimizer="sgd", params=None, fixed=(), axis=0):
@@ -35,7 +37,9 @@ def train_module(symbol, values, batches, optimizer="sgd", params=None, fixed=()
 
 
 def train_symbol(symbol, values, X, y, batch_size, epochs, optimizer="sgd", params=None, **more):
-    return train_module(symbol, values, batches_of({"data": X}, {"softmax_label": y}, batch_size, epochs), optimizer, params, **more)
+    return train_module(
+        symbol, values, batches_of({"data": X}, {"softmax_label": y}, batch_size, epochs), optimizer, params, **more
+    )
 
 
 def train_block(block, loss_of, arrays, batch_size, epochs, optimizer="sgd", params=None):

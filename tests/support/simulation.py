@@ -74,7 +74,11 @@ class Cluster(LocalFleet):
 
     def members(self, role="", node=None):
         networks = self.board.networks
-        return [name for name in self.board.handlers if name.startswith(role) and node in (None, networks[name].peer.node_id)]
+        return [
+            name
+            for name in self.board.handlers
+            if name.startswith(role) and node in (None, networks[name].peer.node_id)
+        ]
 
     def add_node(self, room):
         self.slots[f"node-{self.board.random.getrandbits(32):x}"] = room

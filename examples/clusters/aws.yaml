@@ -1,0 +1,54 @@
+# An on-demand head and up to eight spot workers. Checked against Ray's schema only: it has not been run on AWS.
+# From the checkout's top level:
+#
+#   ray up -y examples/clusters/aws.yaml
+#   ray submit examples/clusters/aws.yaml examples/clusters/train.py s3://YOUR-BUCKET/digits
+cluster_name: raymx
+max_workers: 8
+idle_timeout_minutes: 5
+auth_mode: token
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  # The driver holds the snapshots and writes the checkpoints, so it must not be preempted. Ray's default role for the
+  # head may use S3; the workers need no access to it.
+  head:
+    resources: {CPU: 0}
+    node_config:
+      InstanceType: m6i.xlarge
+      ImageId: ami-00000000000000000 # Ubuntu 22.04 or 24.04, in your region.
+  # One kind of CPU for all workers: the same bits are promised only then.
+  spot:
+    min_workers: 0
+    max_workers: 8
+    resources: {CPU: 4}
+    node_config:
+      InstanceType: c6i.2xlarge
+      ImageId: ami-00000000000000000
+      InstanceMarketOptions:
+        MarketType: spot
+
+file_mounts:
+  ~/raymx: .
+rsync_exclude: ["**/.git", "**/.venv*", "**/runs"]
+
+setup_commands:
+  - sudo apt-get update -qq && sudo apt-get install -y -qq libgomp1 libquadmath0 python3-venv
+  - python3 -m venv ~/raymx-env && ~/raymx-env/bin/pip install -q "$HOME/raymx[examples,s3]" boto3
+  - grep -q raymx-env ~/.bashrc || echo '. ~/raymx-env/bin/activate' >> ~/.bashrc
+
+head_start_ray_commands:
+  - ray stop
+  - ray start --head --port=6379 --include-dashboard=false --autoscaling-config=~/ray_bootstrap_config.yaml
+
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379

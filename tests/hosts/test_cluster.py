@@ -1,0 +1,134 @@
+"""The shipped cluster.yaml under the real `ray up`. Host 1 is the head, 2 and 3 are workers, and 9 is the laptop."""
+
+import contextlib
+import json
+import re
+
+import pytest
+import yaml
+
+from tests.hosts.lab import ROOT, Lab, lacking
+from tests.support import eventually, require
+
+pytestmark = [pytest.mark.hosts, pytest.mark.timeout(900)]
+ALL = ["10.77.0.1", "10.77.0.2", "10.77.0.3"]
+
+
+@pytest.fixture
+def lab():
+    require(not lacking(), lacking())
+    with contextlib.closing(Lab()) as lab:
+        yield lab
+
+
+def ray_up(lab, folder, hosts):
+    """Only the addresses, the login, the CPU counts and the install step differ from what is shipped."""
+    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    config["provider"] |= {"head_ip": ALL[0], "worker_ips": ALL[1:]}
+    config["auth"] = {"ssh_user": "root", "ssh_private_key": "~/key"}
+    config["setup_commands"] = ["test -f ~/raymx/pyproject.toml"]
+    for role in ("head", "worker"):
+        config[f"{role}_start_ray_commands"][-1] += " --num-cpus=1"
+    (folder / "cluster.yaml").write_text(yaml.safe_dump(config))
+    for host in (*hosts, 9):
+        lab.run(f"host_up {host}")
+    ray(lab, folder, "up -y --no-config-cache")
+
+
+def ray(lab, folder, command, arguments="", code=0):
+    return lab.on(9, f"cd {ROOT} && timeout 200 ray {command} {folder}/cluster.yaml {arguments}", code)
+
+
+def doctor(lab, code=None):
+    return lab.on(1, "raymx doctor ~/ray_bootstrap_config.yaml", code)
+
+
+def start_job(lab, folder):
+    (folder / "status").unlink(missing_ok=True)
+    lab.on(
+        1,
+        f"cp ~/raymx/tests/hosts/{{job,layers}}.py ~ && (OMP_NUM_THREADS=1 setsid python job.py {folder} > {folder}/log 2>&1 &)",
+    )
+
+
+def until(folder, servers, after=0, timeout_s=150):
+    """Waits until the job trains on just these hosts."""
+
+    def reached():
+        assert "Traceback" not in (log := (folder / "log").read_text()), log
+        status = (folder / "status").exists() and json.loads((folder / "status").read_text())
+        return (
+            status
+            and status["step"] > after + 3
+            and (status["servers"], status["workers"]) == (servers, len(servers))
+            and status
+        )
+
+    return eventually(reached, timeout_s)
+
+
+def test_ray_up_through_a_power_cut_a_cut_link_a_partition_and_the_heads_death(lab, tmp_path):
+    ray_up(lab, tmp_path, [1, 2, 3])
+    assert float(re.search(r"accuracy (0\.\d+)\s", ray(lab, tmp_path, "submit", "examples/digits.py"))[1]) > 0.88
+    start_job(lab, tmp_path)
+    status = until(tmp_path, ALL)
+    assert len(re.findall(r"to 10\.77\.0\.\d: [\d,]+ Mbit/s", doctor(lab, 0))) == 6
+    assert re.search(r"10\.77\.0\.2:710\d", lab.on(2, "ss -ltn"))
+
+    lab.run("cp -a $HOSTS_RUN/h3/home $HOSTS_RUN/disk3 && host_kill 3")
+    status = until(tmp_path, ALL[:2], status["step"])
+    lab.run("link 2 down")
+    status = until(tmp_path, ALL[:1], status["step"])
+    lab.run("host_up 3 && cp -a $HOSTS_RUN/disk3/. $HOSTS_RUN/h3/home && link 2 up")  # It reboots with its disk.
+    status = until(tmp_path, ALL, status["step"])
+
+    lab.run("for port in v2 v3; do bridge link set dev $port isolated on; done")
+    eventually(lambda: "cannot reach server" in (tmp_path / "log").read_text(), 60)
+    assert "cannot reach 10.77.0.3" in doctor(lab, 1)
+    lab.run("for port in v2 v3; do bridge link set dev $port isolated off; done")
+    status = until(tmp_path, ALL, status["step"] + 20)
+    assert sum(line.startswith("lost") for line in status["told"]) >= 6
+    assert [lab.run(f"strays {host}").strip() for host in (1, 3, 9)] == ["0"] * 3
+
+    # The head dies. A new cluster, with host 3 down, resumes; this is scenario 24's second half too.
+    lab.run("for host in 1 2 3 9; do host_kill $host; done; rm -f /tmp/ray/cluster-raymx.*")
+    ray_up(lab, tmp_path, [1, 2])
+    start_job(lab, tmp_path)
+    assert until(tmp_path, ALL[:2], status["step"])["told"][0].startswith("resumed from")
+    assert (
+        re.search(r"PROBLEM: 10\.77\.0\.3 has not joined.*monitor\.log", report := doctor(lab, 1))
+        and report.count("PROBLEM") == 1
+    )
+
+    lab.on(1, "mkdir own && cp raymx/examples/dist_gluon.py own && echo 'import dist_gluon' > own/main.py")
+    (tmp_path / "stop").touch()
+    assert eventually(lambda: re.search("SAME BITS (.*)\n", (tmp_path / "log").read_text()), 120)[1] == "True"
+    assert len(re.findall(r"\[[01]\] accuracy 0\.[89]", lab.on(1, "raymx launch -n 2 own/main.py"))) == 2
+    lab.run("host_up 3")
+    ray(lab, tmp_path, "down -y")
+    assert "gcs_server" not in lab.on(1, "ps -e")
+
+
+SCALING = """
+import time, mxnet as mx, numpy as np, ray, raymx
+from ray.cluster_utils import AutoscalingCluster
+kinds = {"big": {"resources": {"CPU": 3}, "node_config": {}, "min_workers": 0, "max_workers": 1}}
+AutoscalingCluster({"CPU": 1}, kinds, autoscaler_v2=NEWER, idle_timeout_minutes=0.05).start()
+ray.init("auto")
+net = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=2), name="softmax")
+with raymx.Trainer(net, workers=(2, 4)) as trainer:  # More than there is, so it must see that the cluster can grow.
+    trainer.fit(np.ones((9, 3)), np.ones(9), num_epoch=10**6, batch_end_callback=lambda _: time.sleep(0.1) or len(trainer.status().workers) < 4)
+    print("NODES USED", len({each.node_id for each in trainer.status().workers}))
+while sum(node["Alive"] for node in ray.nodes()) > 1:
+    time.sleep(0.2)
+print("RELEASED")
+"""
+
+
+@pytest.mark.parametrize("newer", [False, True])
+def test_scenario_22_the_autoscaler_is_asked_and_released(lab, newer, tmp_path):
+    """On a host of its own, since Ray's test autoscaler runs `ray stop`."""
+    (tmp_path / "scale.py").write_text(SCALING.replace("NEWER", str(newer)))
+    lab.run("host_up 1")
+    lab.on(1, f"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 timeout 120 python {tmp_path}/scale.py > {tmp_path}/log 2>&1", None)
+    assert re.search("(?s)NODES USED 2.*RELEASED", log := (tmp_path / "log").read_text()), log[-3000:]

@@ -1,0 +1,174 @@
+"""Real sockets on loopback: a Unix one within a node, and TCP between nodes."""
+
+import contextlib
+import os
+import socket
+import struct
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from raymx import ClusterError
+from raymx import messages as m
+from raymx.engine.compression import Half, TwoBit
+from raymx.wire import door
+from raymx.wire.segment import Segment
+from raymx.wire.sockets import SocketNetwork, WireSettings
+from tests.support import eventually
+
+SETTINGS = WireSettings(b"the run's token", timeout_s=5)
+
+
+@pytest.fixture
+def network():
+    with contextlib.ExitStack() as stack:
+
+        def make(name, node="a", settings=SETTINGS):
+            return stack.enter_context(
+                contextlib.closing(SocketNetwork(m.Peer(name, node, "127.0.0.1"), settings, listen=True))
+            )
+
+        yield make
+
+
+def received(receiver, count, *others):
+    packets = []
+
+    def pump():
+        for other in others:
+            other.poll(0)
+        packets.extend(receiver.poll(0.01))
+        return len(packets) >= count
+
+    eventually(lambda: any(pump() for _ in range(50)))
+    return packets
+
+
+@pytest.mark.parametrize("node", ["a", "b"])
+def test_messages_and_arrays_arrive_whole_and_in_order(network, node):
+    server, worker = network("server-0"), network("worker-0", node)
+    worker.introduce(server.peer)
+    random = np.random.RandomState(0)
+    sent = [[random.rand(size, 3).astype(dtype) for dtype in ("f4", "f8", "i8")] for size in (0, 1, 900_000, 5, 4000)]
+    sent.append([np.full(1, at) for at in range(2000)])
+    for number, payload in enumerate(sent):
+        worker.send("server-0", m.Snap(number), payload)
+    for number, (packet, payload) in enumerate(zip(received(server, len(sent), worker), sent, strict=True)):
+        assert (packet.sender, packet.message) == ("worker-0", m.Snap(number))
+        assert [(each.dtype, each.shape, each.tobytes()) for each in packet.arrays] == [
+            (each.dtype, each.shape, each.tobytes()) for each in payload
+        ]
+    assert server.is_near("worker-0") == worker.is_near("server-0") == (node == "a")
+
+
+def test_a_segment_is_shared_and_only_its_maker_can_write(network):
+    server, worker, segment = network("server-0"), network("worker-0"), Segment.create(100)
+    worker.introduce(server.peer)
+    worker.send("server-0", m.Snap(0), segments=[segment])
+    (seen,) = received(server, 1, worker)[0].segments
+    segment.bytes[7] = 42
+    assert seen.bytes[7] == 42 and not seen.bytes.flags.writeable
+
+
+def test_an_abandoned_landing_writes_no_more(network):
+    server, other, target = network("server-0"), network("server-1", "b"), np.zeros(40_000_000, np.uint8)
+    server.landing = lambda message: [target]
+    other.introduce(server.peer)
+    other.send("server-0", m.Snap(0), [np.ones_like(target)])
+    eventually(lambda: (other.poll(0), server.poll(0), target[0])[2])
+    server.abandon_landings()
+    landed = np.count_nonzero(target)
+    received(server, 1, other)
+    assert np.count_nonzero(target) == landed < len(target)
+
+
+def test_strangers_are_dropped_and_keep_no_member_out(network, monkeypatch):
+    monkeypatch.setattr(door, "HANDSHAKE_S", 1.0)
+    server, worker = network("server-0"), network("worker-0", "b")
+    address = (server.peer.host, server.peer.port)
+    silent = [socket.create_connection(address) for _ in range(door.MOST_STRANGERS + 20)]
+    noisy = [socket.create_connection(address) for _ in range(3)]
+    for sock, garbage in zip(noisy, (os.urandom(4096), b"\xff" * 8, b"GET / HTTP/1.0\r\n\r\n")):
+        sock.sendall(garbage)
+    with pytest.raises(ConnectionError):
+        door.dial(server.peer, worker.peer, b"another token", 5)
+    worker.introduce(server.peer)
+    worker.send("server-0", m.Snap(1))
+    assert [packet.message for packet in received(server, 1, worker)] == [m.Snap(1)]
+    for sock in silent + noisy:
+        with sock, contextlib.suppress(ConnectionResetError):
+            sock.settimeout(20)
+            heard = b"".join(iter(lambda sock=sock: sock.recv(4096), b""))
+            assert SETTINGS.token not in heard
+    assert server.poll(0) == [] and "the run's token" not in repr(SETTINGS)
+
+
+@pytest.mark.parametrize("frame", [struct.pack("<I", 2**32 - 1), struct.pack("<I", 3) + b"abc"])
+def test_even_a_member_is_cut_off_for_a_malformed_frame(network, frame):
+    server = network("server-0")
+    with door.dial(server.peer, m.Peer("worker-0", "b"), SETTINGS.token, 5) as sock:
+        sock.sendall(frame)
+        assert isinstance(received(server, 1)[0].message, m.Closed)
+
+
+def test_listeners_keep_to_their_address_and_port_range(network):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    settings = WireSettings(b"token", 5, (port, port))
+    assert network("server-0", settings=settings)._door._listeners[0].getsockname() == ("127.0.0.1", port)
+    with pytest.raises(ClusterError, match="every port of"):
+        network("server-1", settings=settings)
+
+
+def test_a_forked_child_does_not_hide_its_parents_death(network):
+    server, worker = network("server-0"), network("worker-0")
+    worker.introduce(server.peer)
+    worker.send("server-0", m.Snap(0))
+    received(server, 1, worker)
+    hold, release = os.pipe()
+    if not (child := os.fork()):
+        os.read(hold, 1)
+        os._exit(0)
+    try:
+        worker.close()
+        assert isinstance(received(server, 1)[0].message, m.Closed)
+    finally:
+        os.write(release, b"!")
+        os.waitpid(child, 0)
+
+
+gradients = arrays.arrays(
+    np.float32, st.integers(0, 70), elements=st.floats(-(2.0**40), 2.0**40, width=32, allow_subnormal=False)
+)
+
+
+def round_trip(codec, values):
+    out, encoded = np.empty_like(values), codec.encode(values)
+    codec.decode(encoded, out)
+    return out, encoded[0].nbytes
+
+
+@given(gradients)
+def test_half_precision_halves_the_bytes_and_never_overflows(values):
+    out, nbytes = round_trip(Half(), values)
+    np.testing.assert_allclose(out, values, rtol=2**-11, atol=max(1e-37, np.abs(values).max(initial=0) * 2**-38))
+    assert nbytes == values.nbytes / 2
+
+
+@given(gradients)
+def test_two_bits_lose_nothing_to_the_residual_and_take_a_sixteenth(values):
+    codec, sent, residual = TwoBit(0.5), values.copy(), np.zeros_like(values)
+    codec.quantize(sent, residual)
+    out, nbytes = round_trip(codec, sent)
+    assert out.tolist() == (np.sign(values) * 0.5 * (np.abs(values) >= 0.5)).tolist()
+    assert residual.tolist() == (values - out).tolist() and nbytes == -(-len(values) // 4)
+
+
+@pytest.mark.parametrize("codec", [Half(), TwoBit(0.5)])
+def test_compression_hides_no_infinity(codec):
+    values, residual = np.array([1, np.inf, np.nan], np.float32), np.zeros(3, np.float32)
+    codec.quantize(values, residual)
+    assert np.isfinite(round_trip(codec, values)[0]).tolist() == [True, False, False] and np.isfinite(residual).all()
