@@ -6,7 +6,7 @@ import mxnet as mx
 import numpy as np
 
 from raymx.engine import quirks
-from raymx.engine.arrays import Staged
+from raymx.engine.arrays import HOST, Staged
 from raymx.engine.gradients import Rows
 from raymx.plan.layout import Layout, Tensor
 
@@ -24,14 +24,19 @@ class Binding:
     ) -> None:
         self._layout, self._flat = layout, gradient
         self._copied: list[Staged] = []
-        self._aux: list[tuple[Staged, np.ndarray, np.ndarray, np.ndarray]] = []
+        self._mirrored: list[tuple[np.ndarray, np.ndarray]] = []
+        self._aux: list[tuple[Staged, np.ndarray, np.ndarray]] = []
         self._fetched: list[tuple[Staged, np.ndarray]] = []
         self.values, self.gradients = [], {}
         for key, (tensor, shared) in enumerate(zip(layout.tensors, layout.values(weights))):
             ctx = place(tensor)
             if tensor.kind == "aux":
                 staged = Staged(shared.copy(), ctx)
-                self._aux.append((staged, shared, shared.copy(), layout.gradient(gradient, key)))
+                self._mirrored.append((start := shared.copy(), shared))
+                self._aux.append((staged, start, layout.gradient(gradient, key)))
+            elif private(tensor) and ctx == HOST and shared.ndim < 2:  # NumPy copies sooner, and no vector is reordered.
+                staged = Staged(shared.copy(), ctx)
+                self._mirrored.append((staged.host, shared))
             elif (staged := Staged(shared, ctx, private=private(tensor))).copies:
                 self._copied.append(staged)
             self.values.append(staged.nd)
@@ -48,12 +53,12 @@ class Binding:
     def refresh(self) -> None:
         for staged in self._copied:
             staged.upload()
-        for _, shared, start, _ in self._aux:
-            np.copyto(start, shared)
+        for own, shared in self._mirrored:
+            np.copyto(own, shared)
 
     def begin_slice(self) -> None:
         """Every slice starts from the same aux states."""
-        for staged, _, start, _ in self._aux:
+        for staged, start, _ in self._aux:
             np.copyto(staged.host, start)
             staged.upload()
 
@@ -64,7 +69,7 @@ class Binding:
         for staged, *_ in (*self._aux, *self._fetched):
             staged.download()
         mx.nd.waitall()
-        for staged, _, start, change in self._aux:
+        for staged, start, change in self._aux:
             np.subtract(staged.host, start, out=change)
             change *= share
         for staged, target in self._fetched:
