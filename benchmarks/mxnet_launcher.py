@@ -1,4 +1,6 @@
-"""Runs a script under MXNet's own `dist_sync`, on loopback: `python mxnet_launcher.py WORKERS SERVERS SCRIPT [ARG...]`."""
+"""Runs a script under MXNet's own `dist_sync`, on loopback: `python mxnet_launcher.py WORKERS SERVERS SCRIPT
+[ARG...]`.
+"""
 
 import os
 import socket

@@ -66,7 +66,10 @@ def spread(values: Sequence[float]) -> str:
 
 def judged(value: float, *, most: float | None = None, least: float | None = None) -> str:
     is_met = value <= most if most is not None else value >= (least or 0)
-    return f"{value:.3g} ({'≤' if most is not None else '≥'} {least if most is None else most:g}{'' if is_met else ', MISSED'})"
+    return (
+        f"{value:.3g} ({'≤' if most is not None else '≥'} "
+        f"{least if most is None else most:g}{'' if is_met else ', MISSED'})"
+    )
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -1,4 +1,6 @@
-"""A gluon.Trainer script for MXNet's `dist_sync`. It knows nothing of raymx: `raymx launch -n 2 dist_gluon.py` runs it."""
+"""A gluon.Trainer script for MXNet's `dist_sync`. It knows nothing of raymx: `raymx launch -n 2 dist_gluon.py` runs
+it.
+"""
 
 import argparse
 

@@ -1,4 +1,6 @@
-"""Logistic regression on the SMS Spam Collection (Almeida, Gomez Hidalgo and Yamakami, 2011). Only touched rows travel."""
+"""Logistic regression on the SMS Spam Collection (Almeida, Gomez Hidalgo and Yamakami, 2011). Only touched rows
+travel.
+"""
 
 import argparse
 

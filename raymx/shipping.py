@@ -45,7 +45,7 @@ class Parcel:
 
 
 def pack(value: Any, what: str) -> Parcel:
-    file, buffers = io.BytesIO(), []  # type: ignore[var-annotated]
+    file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     _dump(_Packer(file, protocol=5, buffer_callback=buffers.append), value, what)
     head = np.frombuffer(file.getbuffer(), np.uint8)
     return Parcel(head, [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers], user_sources())
@@ -74,7 +74,7 @@ def clone(value: Any, what: str = "an object") -> Any:
         def persistent_load(self, place: int) -> Any:
             return shared[place]
 
-    file, buffers = io.BytesIO(), []  # type: ignore[var-annotated]
+    file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     _dump(Packer(file, protocol=5, buffer_callback=buffers.append), value, what)
     file.seek(0)
     return Unpacker(file, buffers=buffers).load()
@@ -92,7 +92,12 @@ def _dump(packer: pickle.Pickler, value: Any, what: str) -> None:
 
 @cache
 def _installed_roots() -> tuple[str, ...]:
-    roots = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), Path(__file__).parent]
+    roots: list[str] = [
+        sysconfig.get_path("stdlib"),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        os.path.dirname(__file__),
+    ]
     return tuple({os.path.join(form(root), "") for root in roots for form in (os.path.abspath, os.path.realpath)})
 
 
@@ -108,7 +113,7 @@ def user_sources() -> Sources:
     return sources
 
 
-class _ShippedModules(MetaPathFinder, SourceLoader):
+class _ShippedModules(MetaPathFinder, SourceLoader):  # type: ignore[misc]
     """The last resort of `import`, on a node that lacks the driver's files."""
 
     def __init__(self) -> None:

@@ -222,7 +222,11 @@ class Trainer:
             else 0
         )
         workers, servers = (
-            [Member(each.name, each.pid, each.node_id, each.rows) for each in group if coordinator.crew.is_alive(each)]
+            [
+                Member(each.name, each.pid, each.node_id, each.rows)
+                for each in group
+                if coordinator and coordinator.crew.is_alive(each)
+            ]
             for group in (coordinator.crew.lineup if coordinator else ((), ()))
         )
         return Status(step, training.driver.position.epoch if training else standing.epoch, workers, servers)

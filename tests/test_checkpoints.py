@@ -279,7 +279,7 @@ def disk(monkeypatch):
         "open",
         lambda path, mode: builtins.open("/dev/full" if full.is_set() and "state" in path else path, mode),
         raising=False,
-    )  # noqa: SIM115
+    )
     return full
 
 

@@ -83,14 +83,23 @@ SOURCES = {
     "NDArrayIter": lambda d: (mx.io.NDArrayIter(ONE_HOT, ZEROS, 5),),
     "CSVIter": lambda d: (mx.io.CSVIter(data_csv=csv_file(d, ONE_HOT), data_shape=(ROWS,), batch_size=5),),
     "LibSVMIter": lambda d: (mx.io.LibSVMIter(data_libsvm=svm_file(d), data_shape=(ROWS,), batch_size=5),),
-    "ImageRecordIter": lambda d: (mx.io.ImageRecordIter(path_imgrec=rec_file(d), data_shape=(1, 1, ROWS), batch_size=5, prefetch_buffer=1, verbose=False),),
+    "ImageRecordIter": lambda d: (
+        mx.io.ImageRecordIter(
+            path_imgrec=rec_file(d), data_shape=(1, 1, ROWS), batch_size=5, prefetch_buffer=1, verbose=False
+        ),
+    ),
     "list of tuples": lambda d: ([(ONE_HOT[at : at + 5], ZEROS[at : at + 5]) for at in range(0, ROWS, 5)],),
     "endless": lambda d: (endless(),),
     "read_csv": lambda d: (read_csv(csv_file(d, np.c_[ONE_HOT, ZEROS])),),
     "read_libsvm": lambda d: (read_libsvm(svm_file(d)),),
-    "read_idx": lambda d: (read_idx(written(d / "x", gzip.compress(idx_bytes(ONE_HOT.astype(">f4"), 0x0D))), written(d / "y", idx_bytes(ZEROS.astype("u1")))),),
+    "read_idx": lambda d: (
+        read_idx(
+            written(d / "x", gzip.compress(idx_bytes(ONE_HOT.astype(">f4"), 0x0D))),
+            written(d / "y", idx_bytes(ZEROS.astype("u1"))),
+        ),
+    ),
     "read_recordio": lambda d: (read_recordio(rec_file(d), lambda image: image[0, :, 0]),),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("kind", SOURCES)

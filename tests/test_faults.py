@@ -247,21 +247,20 @@ def test_scenario_10_predictions_are_complete_and_in_order_despite_a_death(rows)
     assert fired
 
 
-def test_a_frozen_member_is_dropped_after_the_timeout_and_does_no_harm_when_it_wakes():
-    for victim in ("worker-2", "server-1"):
-        cluster = Cluster([2, 2])
-        has_begun = is_of_step(cluster, 3)
-        point = m.Train if victim == "worker-2" else m.Commit
-        cluster.when(
-            lambda to, packet: has_begun() and (to, type(packet.message)) == (victim, point),
-            lambda: cluster.board.frozen.add(victim),
-        )  # noqa: B023
-        result = survive(cluster, callbacks=at_step(5, cluster.board.frozen.clear))
-        (lost,) = of_kind(result.events, events.MemberLost)
-        assert (lost.member, lost.reason[:12]) == (victim, "no heartbeat") and 10 < lost.seconds < 11
-        assert point not in [
-            type(packet.message) for packet in cluster.board.links[m.COORDINATOR, victim]
-        ]  # It woke up, and did as it had been told.
+@pytest.mark.parametrize(("victim", "point"), [("worker-2", m.Train), ("server-1", m.Commit)])
+def test_a_frozen_member_is_dropped_after_the_timeout_and_does_no_harm_when_it_wakes(victim, point):
+    cluster = Cluster([2, 2])
+    has_begun = is_of_step(cluster, 3)
+    cluster.when(
+        lambda to, packet: has_begun() and (to, type(packet.message)) == (victim, point),
+        lambda: cluster.board.frozen.add(victim),
+    )
+    result = survive(cluster, callbacks=at_step(5, cluster.board.frozen.clear))
+    (lost,) = of_kind(result.events, events.MemberLost)
+    assert (lost.member, lost.reason[:12]) == (victim, "no heartbeat") and 10 < lost.seconds < 11
+    assert point not in [
+        type(packet.message) for packet in cluster.board.links[m.COORDINATOR, victim]
+    ]  # It woke up, and did as it had been told.
 
 
 def test_a_killed_worker_of_a_range_changes_no_bit_while_its_replacement_is_coming():

@@ -18,10 +18,20 @@ def worst_miss(label, output):
 
 
 CLASSIFIER = [
-    metric.Accuracy, metric.CrossEntropy, metric.NegativeLogLikelihood, metric.F1, metric.MCC, metric.PCC, metric.Loss,
-    metric.Torch, metric.Caffe, lambda: metric.Perplexity(None), lambda: metric.Perplexity(0), lambda: metric.np(worst_miss),
+    metric.Accuracy,
+    metric.CrossEntropy,
+    metric.NegativeLogLikelihood,
+    metric.F1,
+    metric.MCC,
+    metric.PCC,
+    metric.Loss,
+    metric.Torch,
+    metric.Caffe,
+    lambda: metric.Perplexity(None),
+    lambda: metric.Perplexity(0),
+    lambda: metric.np(worst_miss),
     lambda: metric.CompositeEvalMetric(["acc", metric.np(worst_miss), "ce"]),
-]  # fmt: skip
+]
 REGRESSION = [metric.MAE, metric.MSE, metric.RMSE, metric.PearsonCorrelation]
 CASES = [(make, nets.mlp(classes=2), y) for make in CLASSIFIER]
 CASES += [(lambda: metric.TopKAccuracy(2), nets.mlp(classes=5), y)]

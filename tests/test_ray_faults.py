@@ -45,7 +45,7 @@ class Trap(mx.operator.CustomOp):
 
     def forward(self, is_train, req, in_data, out_data, aux):
         for name in (os.getpid(), "all"):
-            order = os.path.exists(path := f"{self.folder}/{name}") and open(path).read()  # noqa: SIM115
+            order = os.path.exists(path := f"{self.folder}/{name}") and open(path).read()
             if order == "abort":
                 os.abort()
             if order == "raise":

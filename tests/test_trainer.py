@@ -130,10 +130,20 @@ def test_mxnets_callbacks(tmp_path, caplog):
     order = []
     with caplog.at_level(logging.INFO):
         result = local(mlp()).fit(
-            X, y, num_epoch=2, batch_size=10, eval_data=(X, y),
-            batch_end_callback=[mx.callback.Speedometer(10, 2), lambda param: order.append((param.epoch, param.nbatch))],
-            epoch_end_callback=[mx.callback.do_checkpoint(str(tmp_path / "net")), lambda epoch, *_: order.append(epoch)],
-        )  # fmt: skip
+            X,
+            y,
+            num_epoch=2,
+            batch_size=10,
+            eval_data=(X, y),
+            batch_end_callback=[
+                mx.callback.Speedometer(10, 2),
+                lambda param: order.append((param.epoch, param.nbatch)),
+            ],
+            epoch_end_callback=[
+                mx.callback.do_checkpoint(str(tmp_path / "net")),
+                lambda epoch, *_: order.append(epoch),
+            ],
+        )
     assert order == [*((0, n) for n in range(5)), 0, *((1, n) for n in range(5)), 1]
     assert sum("samples/sec\taccuracy=" in line for line in caplog.messages) == 4
     assert_same_bits(raymx.Model.load(tmp_path / "net"), result.model)
@@ -256,8 +266,12 @@ VALUES = nets.start_values(mlp(), data=X.shape)
 BAD = {
     "the data are empty": lambda T: T(mlp()).fit(X[:0], y[:0]),
     r"'data' has 50 .*'softmax_label' has 49": lambda T: T(mlp()).fit(X, y[1:]),
-    r"'data' of shape \(50, 5\) needs 'fc1_weight' of shape \(8, 5\), but the model's has shape \(8, 6\)": lambda T: T(raymx.Model(mlp(), arg_params=VALUES)).fit(X[:, :5], y),
-    r"'lin_label' has shape \(50, 2\).*needs \(50, 3\)": lambda T: T(mx.sym.LinearRegressionOutput(nets.logits(), name="lin")).fit(X, X[:, :2]),
+    r"'data' of shape \(50, 5\) needs 'fc1_weight' of shape \(8, 5\), but the model's has shape \(8, 6\)": lambda T: T(
+        raymx.Model(mlp(), arg_params=VALUES)
+    ).fit(X[:, :5], y),
+    r"'lin_label' has shape \(50, 2\).*needs \(50, 3\)": lambda T: T(
+        mx.sym.LinearRegressionOutput(nets.logits(), name="lin")
+    ).fit(X, X[:, :2]),
     "'data' has nan in row 7": lambda T: T(mlp()).fit(spoiled(X, (7, 2), np.nan), y),
     r"1e\+300 in row 0: it is not a finite float32": lambda T: T(mlp()).fit(spoiled(X, 0, 1e300), y),
     "has 3.0 in row 9: the network has 3 classes": lambda T: T(mlp()).fit(X, spoiled(y, 9, 3)),
@@ -268,9 +282,13 @@ BAD = {
     "unknown optimizer 'adamm'. Did you mean 'adam'": lambda T: T(mlp(), optimizer="adamm"),
     "no option 'lr'. Did you mean 'learning_rate'": lambda T: T(mlp(), optimizer_params={"lr": 1}),
     "unknown metric 'acuracy'. Did you mean 'accuracy'": lambda T: T(mlp()).fit(X, y, eval_metric="acuracy"),
-    "arg_params lacks 'fc1_bias'.*allow_missing": lambda T: raymx.Model(mlp(), arg_params={"fc1_weight": VALUES["fc1_weight"]}),
+    "arg_params lacks 'fc1_bias'.*allow_missing": lambda T: raymx.Model(
+        mlp(), arg_params={"fc1_weight": VALUES["fc1_weight"]}
+    ),
     "has 'fc3_bias'.*Did you mean.*allow_extra": lambda T: raymx.Model(mlp(), arg_params=VALUES | {"fc3_bias": y}),
-    "fixed_param_names has 'fc1_wieght'.*Did you mean 'fc1_weight'": lambda T: raymx.Model(mlp(), fixed_param_names=["fc1_wieght"]),
+    "fixed_param_names has 'fc1_wieght'.*Did you mean 'fc1_weight'": lambda T: raymx.Model(
+        mlp(), fixed_param_names=["fc1_wieght"]
+    ),
     "data_names has 'dta'.*Did you mean 'data'": lambda T: raymx.Model(mlp(), data_names=["dta"]),
     "no data input 'dta'. Did you mean 'data'": lambda T: T(mlp()).fit({"dta": X}, y),
     "uses 'fc1_bias'.* more than once": lambda T: raymx.Model(nets.logits(data=nets.logits())),
@@ -286,8 +304,10 @@ BAD = {
     "generator can be read only once": lambda T: T(mlp()).fit((X, y) for _ in range(3)),
     "net must be a Symbol": lambda T: T("mlp"),
     "has no values for 'fc1_weight'": lambda T: T(mlp()).predict(X),
-    "'val-accuracy', which this run does not measure.*need eval_data": lambda T: T(mlp(), checkpoint=raymx.Checkpoints("unused", best="val-accuracy")).fit(X, y),
-}  # fmt: skip
+    "'val-accuracy', which this run does not measure.*need eval_data": lambda T: T(
+        mlp(), checkpoint=raymx.Checkpoints("unused", best="val-accuracy")
+    ).fit(X, y),
+}
 
 
 @pytest.mark.parametrize("message", BAD)

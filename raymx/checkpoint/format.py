@@ -84,7 +84,8 @@ def read_manifest(folder: Folder, name: str) -> dict[str, Any]:
         raise Damaged(f"its manifest does not parse ({error})") from None
     if isinstance(version, int) and version > VERSION:
         raise CheckpointError(
-            f"{folder.show(name)} has format version {version}, but this raymx knows versions up to {VERSION}. Upgrade raymx."
+            f"{folder.show(name)} has format version {version}, but this raymx knows versions up to {VERSION}. "
+            "Upgrade raymx."
         )
     if manifest.get("checksum") != _checksum(manifest):
         raise Damaged("its manifest does not match its checksum")

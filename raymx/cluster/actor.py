@@ -1,5 +1,6 @@
 """The Ray actor that hosts a member. It imports MXNet only after it has set MXNet's environment."""
 
+import contextlib
 import os
 import resource
 import sys
@@ -99,6 +100,9 @@ class Host:
         module, _, name = posting.role.partition(":")
         with hushed():
             handle = getattr(import_module(module), name)(net, self._shelf).handle
+        if not posting.listens:  # A worker that is woken must not push aside the server that is yet to wake the others.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         while True:
             for packet in net.poll(60):
                 self._handle(handle, packet)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 
 import ray
+from ray.util.placement_group import PlacementGroup
 
 from raymx.cluster import internals
 from raymx.errors import ClusterError
@@ -31,7 +32,7 @@ def survey(demand: Resources, first: str) -> list[Node]:
     ]
 
 
-def spare_bundles(group: "ray.util.placement_group.PlacementGroup", demand: Resources) -> list[tuple[str, int]]:
+def spare_bundles(group: PlacementGroup, demand: Resources) -> list[tuple[str, int]]:
     """(node, bundle) for each worker that fits. The first bundle is the caller's own, as in Ray Tune."""
     table = ray.util.placement_group_table(group)
     return [
@@ -57,5 +58,6 @@ def no_room(workers: int, demand: Resources, room: int, where: str) -> ClusterEr
     needs = ", ".join(f"{amount:g} {name}" for name, amount in demand.items())
     return ClusterError(
         f"{workers} worker(s) need {needs} each, but {where} has room for {room} and cannot grow to that. "
-        f"The cluster has {has} in all. Ask for fewer workers, change Workers(device=, cpus=, resources=), or add nodes."
+        f"The cluster has {has} in all. Ask for fewer workers, change Workers(device=, cpus=, resources=), or add "
+        "nodes."
     )

@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 import warnings
+from typing import Any
 
 import psutil
 import ray
@@ -57,7 +58,7 @@ class Connection:
     @classmethod
     def _start(cls, verbose: bool) -> None:
         on_sigterm = signal.getsignal(signal.SIGTERM)
-        common = {"logging_level": logging.ERROR, "log_to_driver": verbose}
+        common: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": verbose}
         try:
             with warnings.catch_warnings(), internals.without_notices():
                 warnings.simplefilter("ignore")
@@ -79,14 +80,14 @@ class Connection:
             signal.signal(signal.SIGTERM, on_sigterm)  # ray.init has put in its own.
 
     @classmethod
-    def _start_private(cls, common: dict[str, object]) -> None:
+    def _start_private(cls, common: dict[str, Any]) -> None:
         # The folder holds Unix sockets, whose paths may have 107 bytes at most.
         cls._folder = tempfile.mkdtemp(prefix="raymx-", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
         # With a token of its own, Ray writes none into HOME.
         cls._environment = _Environment(_PRIVATE_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
         internals.forget_token()
         with internals.starting_in_private():
-            ray.init("local", include_dashboard=False, _temp_dir=cls._folder, **common)  # type: ignore[arg-type]
+            ray.init("local", include_dashboard=False, _temp_dir=cls._folder, **common)
 
     def close(self) -> None:
         if self._is_held and (self.is_up or not ray.is_initialized()):

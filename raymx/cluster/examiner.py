@@ -75,7 +75,7 @@ def _outcome(ref: Any) -> Any:
 def examine(token: bytes, ports: tuple[int, int] | None) -> list[Finding]:
     """Links are measured one at a time, so that they do not share their bandwidth."""
     nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeManagerAddress"])
-    remote = ray.remote(_Examiner)
+    remote: Any = ray.remote(_Examiner)
     actors = [
         remote.options(
             num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)

@@ -1,4 +1,4 @@
-"""Every use of a private Ray name. tests/test_private_ray.py fails when one moves."""
+"""Every use of a private Ray name. The tests on real Ray go through each one, and fail when it moves."""
 
 import contextlib
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def starting_in_private() -> Iterator[None]:
 
     The dashboard's process asks cloud metadata addresses where it is, and no setting stops that.
     """
-    real = parameter.RayParams
+    real: Any = parameter.RayParams
 
     def without_monitor(**options: Any) -> Any:
         return real(**(options | {"no_monitor": True}))
@@ -37,13 +37,14 @@ def starting_in_private() -> Iterator[None]:
 
 
 def without_notices() -> contextlib.AbstractContextManager[Any]:
-    """While this lasts, `ray.init` leaves out the thread that prints a page for each dead actor. We say it in a line."""
+    """While this lasts, `ray.init` leaves out the thread that prints a page for each dead actor."""
     return mock.patch.object(ray._private.worker, "listen_error_messages", lambda *args: None)
 
 
 def forget_token() -> None:
     """Ray reads its token once for each process, and the next cluster may have another."""
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+    raylet: Any = ray._raylet
+    raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def own_node() -> Any:

@@ -124,7 +124,7 @@ class RayFleet:
             strategy = PlacementGroupSchedulingStrategy(self._group, self._bundles[name][1])
         cpus, gpus = demand.pop("CPU", 0), demand.pop("GPU", 0)
         options = {"num_cpus": 0 if self.leaves_cpus else cpus, "num_gpus": gpus, "resources": demand}
-        actor = ray.remote(kind).options(**options, scheduling_strategy=strategy, max_concurrency=threads).remote()
+        actor: Any = ray.remote(kind).options(**options, scheduling_strategy=strategy, max_concurrency=threads).remote()
         self._actors[name], self._roles[name] = actor, role
         self._endings[name] = actor.run.remote(*arguments).future()
         for old in [each for each in self._endings if each not in self._actors][:-64]:

@@ -1,4 +1,4 @@
-"""From whatever a user passes as data to one of two things: rows that workers load, or batches that the driver reads."""
+"""Turns a user's data into one of two things: rows that workers load, or batches that the driver reads."""
 
 import dataclasses
 import os
@@ -172,7 +172,8 @@ def _is_stream(data: Any) -> bool:
     if is_array(data) or isinstance(data, Mapping | Source | Loaded | mx.gluon.data.Dataset):
         return False
     if isinstance(data, list | tuple):
-        leaf, depth = data, 0
+        leaf: Any = data
+        depth = 0
         while isinstance(leaf, list | tuple) and leaf:
             leaf, depth = leaf[0], depth + 1
         # A list of arrays is a network's inputs, and nested lists of numbers are one array.

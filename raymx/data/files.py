@@ -29,7 +29,8 @@ def opened(path: PathLike) -> Iterator[IO[bytes]]:
 
 def read_text(path: PathLike) -> str:
     """The text, in whichever usual encoding, with "\\n" for every line end. A line past the limit is refused unread."""
-    chunks, unbroken = [], 0
+    chunks: list[bytes] = []
+    unbroken = 0
     with opened(path) as file:
         while chunk := file.read(_CHUNK_BYTES):
             ends = [at for at in (chunk.find(b"\n"), chunk.find(b"\r")) if at >= 0]

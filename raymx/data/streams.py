@@ -65,6 +65,8 @@ class Stream:
                 yield batch.pick(slice(0, batch.rows - pad)) if pad else batch
 
     def _convert(self, item: Any) -> Batch:
+        data: Any
+        labels: Any
         signature, layouts, bucket = self._signature, {}, None
         if isinstance(item, mx.io.DataBatch):
             data, data_axes = self._by_description(item, "data", signature.data)

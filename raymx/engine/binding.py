@@ -34,7 +34,9 @@ class Binding:
                 staged = Staged(shared.copy(), ctx)
                 self._mirrored.append((start := shared.copy(), shared))
                 self._aux.append((staged, start, layout.gradient(gradient, key)))
-            elif private(tensor) and ctx == HOST and shared.ndim < 2:  # NumPy copies sooner, and no vector is reordered.
+            elif (
+                private(tensor) and ctx == HOST and shared.ndim < 2
+            ):  # NumPy copies sooner, and no vector is reordered.
                 staged = Staged(shared.copy(), ctx)
                 self._mirrored.append((staged.host, shared))
             elif (staged := Staged(shared, ctx, private=private(tensor))).copies:
@@ -66,7 +68,7 @@ class Binding:
         """Wait for the pass, complete the flat gradient, and give the row-sparse ones."""
         if self._aux:
             mx.nd.waitall()  # BatchNorm's backward pass writes aux states without telling the engine.
-        for staged, *_ in (*self._aux, *self._fetched):
+        for staged in [each[0] for each in self._aux] + [each[0] for each in self._fetched]:
             staged.download()
         mx.nd.waitall()
         for staged, start, change in self._aux:

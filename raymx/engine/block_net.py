@@ -132,7 +132,9 @@ class BlockNet:
             targets=[net.loss_target(loss) if loss is not None else Target("loss", "loss", None)],
             weightings=["sum"],
             symbol=symbol,
-            custom_ops=net.shippable_custom_ops(graph and [attribute(node, "op_type") for node in graph.nodes]),
+            custom_ops=net.shippable_custom_ops(
+                [attribute(node, "op_type") for node in graph.nodes] if graph else None
+            ),
             block=block,
             may_draw=not is_plain or self._may_draw(fed),
         )
@@ -193,7 +195,8 @@ class BlockNet:
                 loss is None and bool(sample.label_names)
             )
             raise InputError(
-                f"the Block fails on a few rows of the data, {shapes}: {gist(error)}.{hint} It must take any number of rows."
+                f"the Block fails on a few rows of the data, {shapes}: {gist(error)}.{hint} It must take any "
+                "number of rows."
             ) from error
         return outputs
 

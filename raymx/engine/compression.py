@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
-from raymx.engine.jit import kernel
+from raymx.engine.jit import instruction, kernel
 from raymx.settings import two_bit_threshold
 
 Array = np.ndarray
 
 
-@intrinsic
+@instruction
 def _half_bits(typing_context: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), ir.IntType(16))
@@ -23,7 +22,7 @@ def _half_bits(typing_context: Any, value: Any) -> Any:
     return types.uint16(types.float32), generate
 
 
-@intrinsic
+@instruction
 def _half_value(typing_context: Any, bits: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())

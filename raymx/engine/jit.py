@@ -7,6 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numba.extending
+
+
+def instruction(function: Callable[..., Any]) -> Any:
+    """For what Numba has no words for: `function` gives a signature, and writes the LLVM for it."""
+    return numba.extending.intrinsic(function)
 
 
 def kernel(function: Callable[..., Any]) -> Any:

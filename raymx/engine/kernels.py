@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 from numba import carray, types
-from numba.extending import intrinsic
 
-from raymx.engine.jit import kernel
+from raymx.engine.jit import instruction, kernel
 from raymx.engine.rules import ADAGRAD, ADAM, ADD_CHANGE, IDLE, NAG, RMSPROP, SGD, SGD_MOMENTUM
 from raymx.plan.tree import ADD
 
@@ -17,7 +16,7 @@ Array = np.ndarray
 _LANES = 16
 
 
-@intrinsic
+@instruction
 def _pointer(typing_context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))

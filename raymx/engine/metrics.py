@@ -145,7 +145,7 @@ class _OnDriver:
         self.window.reset()
 
 
-class Tally(_metric.EvalMetric):
+class Tally(mx.metric.EvalMetric):
     """The running figures of an epoch or an evaluation.
 
     Callbacks get it as `eval_metric`. They may reset it, as Speedometer does, without touching `totals()`.

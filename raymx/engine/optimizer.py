@@ -104,6 +104,7 @@ class Schedule:
         self.settings = self._describe()
         self._given_lr = self._seen_lr = self.optimizer.lr
         self._pristine = copy.deepcopy(self.optimizer.lr_scheduler)
+        self._chosen: float | None = None
         self.move_to(0, None)
 
     def move_to(self, updates: int, chosen: float | None) -> None:

@@ -44,12 +44,13 @@ def probe(
             _warn(name, errors[best])  # The second condition: random operators differ by slice by nature.
             best = "rows"
         found.append("valid" if declared == "valid" else best)
-    return found  # type: ignore[return-value]
+    return found
 
 
 def _warn(name: str, error: float) -> None:
     warnings.warn(
-        f"the gradient of {name} is not a sum or a mean over rows: computed in slices, it is {error:.0%} off. The usual "
+        f"the gradient of {name} is not a sum or a mean over rows: computed in slices, it is {error:.0%} off. The "
+        "usual "
         "causes are a weight penalty added to a summed loss, an operator that mixes rows, a batch size written into "
         "a Reshape, and time-major data that does not say so in its layout. Its slices will be weighted by their "
         "rows. For the one-device answer, give a penalty a loss layer of its own, or pass Workers(..., slices=1).",

@@ -11,9 +11,12 @@ import mxnet as mx
 
 
 @contextlib.contextmanager
-def profiled() -> Iterator[list[dict[str, Any]]]:
+def profiled(is_on: bool) -> Iterator[list[dict[str, Any]]]:
     """Gives a list that holds the operators' trace events afterwards."""
     trace: list[dict[str, Any]] = []
+    if not is_on:
+        yield trace
+        return
     with tempfile.TemporaryDirectory(prefix="raymx-") as folder:
         path = Path(folder, "profile.json")
         mx.profiler.set_config(

@@ -1,4 +1,4 @@
-"""Every use of a private MXNet name. MXNet 1.9.1 is its last release; tests/test_quirks.py checks each one anyway."""
+"""Every use of a private MXNet name. The version is pinned, and is the last there will be."""
 
 import ctypes
 import gc
@@ -43,7 +43,7 @@ def custom_ops() -> dict[str, type]:
     found = {}
     for holder in list(mx.operator._registry.ref_holder.values()):
         if isinstance(holder, ctypes._CFuncPtr):  # type: ignore[attr-defined]
-            for creator in gc.get_referents(*holder._objects.values()):
+            for creator in gc.get_referents(*(holder._objects or {}).values()):
                 if isinstance(creator, FunctionType) and "prop_cls" in creator.__code__.co_freevars:
                     cells = dict(zip(creator.__code__.co_freevars, creator.__closure__ or ()))
                     found[cells["reg_name"].cell_contents] = cells["prop_cls"].cell_contents

@@ -56,7 +56,7 @@ class Loop:
             coordinator.assemble()
             workers, servers = map(len, coordinator.crew.lineup)
             started = {"epoch": position.epoch, "nbatch": position.nbatch, "num_epoch": self.request.num_epoch}
-            sizes = {"steps_per_epoch": self.batches.per_epoch, "workers": workers, "servers": servers}
+            sizes: dict[str, Any] = {"steps_per_epoch": self.batches.per_epoch, "workers": workers, "servers": servers}
             self.audience.emit(events.FitStarted(step=coordinator.step, **started, **sizes))
             while position.epoch < self.request.num_epoch and not self.is_stopping:
                 self._train_epoch()

@@ -35,7 +35,8 @@ class Request:
         check_count("num_epoch", self.num_epoch, 0)
         if self.num_epoch < self.begin_epoch:
             raise InputError(
-                f"num_epoch={self.num_epoch} is the epoch to end at, so it cannot be before begin_epoch={self.begin_epoch}"
+                f"num_epoch={self.num_epoch} is the epoch to end at, so it cannot be before "
+                f"begin_epoch={self.begin_epoch}"
             )
         if self.epoch_size is not None:
             check_count("epoch_size", self.epoch_size)

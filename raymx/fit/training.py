@@ -68,7 +68,7 @@ class Training:
         self.eval_feed = None if eval_data is None else self._open_eval_data(eval_data, layout, values)
         self._eval_tally = Tally(metrics[0] if metrics[1] is None else metrics[1], self.program, copy=True)
         self.figures = [*tally.totals("train-"), *(self._eval_tally.totals("val-") if self.eval_feed else ())]
-        setup.check_figure(standing.checkpoints and standing.checkpoints.best, self.figures, "Checkpoints(best=)")
+        setup.check_figure(getattr(standing.checkpoints, "best", None), self.figures, "Checkpoints(best=)")
         for callback in request.callbacks:
             setup.check_figure(getattr(callback, "watches", None), self.figures, type(callback).__name__)
         settings = (
@@ -168,7 +168,9 @@ class Training:
             request=self._request,
             state=self.driver,
             batches=Batches(feed, source, program.inputs, self._request.epoch_size, self._skip),
-            validation=self.eval_feed and Evaluation(stack, coordinator, program, self.eval_feed, self._eval_tally),
+            validation=Evaluation(stack, coordinator, program, self.eval_feed, self._eval_tally)
+            if self.eval_feed
+            else None,
             saver=saver,
             audience=standing.audience,
             interrupts=self.interrupts,

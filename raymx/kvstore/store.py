@@ -1,6 +1,7 @@
 """The object that `mx.kv.create("dist_sync")` gives a script under `raymx launch` or `raymx.run`."""
 
 import copy
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -42,7 +43,7 @@ def _pairs(keys: Any, values: Any) -> list[tuple[k.Key, list[Any]]]:
         if not isinstance(values, list | tuple) or len(keys) != len(values):
             raise StoreError(f"{len(keys)} keys need a list of {len(keys)} values")
         merged: dict[k.Key, list[Any]] = {}
-        for key, arrays in (pair for key, value in zip(keys, values) for pair in _pairs(key, value)):
+        for key, arrays in itertools.chain.from_iterable(map(_pairs, keys, values)):
             merged.setdefault(key, []).extend(arrays)
         return list(merged.items())
     arrays = list(values) if isinstance(values, list | tuple) else [values]
@@ -300,7 +301,9 @@ class RayStore(mx.kv.KVStore):
         self._client.barrier_before_exit = bool(barrier_before_exit)
 
     def get_num_dead_node(self, node_id: int, timeout: float = 60) -> int:
-        """`node_id` is as in ps-lite: 2 for the servers, 4 for the workers, their sum, or 8 + 2 * server, 9 + 2 * rank."""
+        """`node_id` is as in ps-lite: 2 for the servers, 4 for the workers, their sum, or 8 + 2 * server, 9 + 2 *
+        rank.
+        """
         (packet,) = _answers(
             [self._client.call(COORDINATOR, partial(k.Census, node_id=node_id, silent_s=float(timeout)))]
         )

@@ -98,7 +98,7 @@ def _staff_servers(
 
 def choose_homes(workers: Mapping[str, str], servers: Mapping[str, str]) -> dict[str, str]:
     """Each worker's home: a server on its node if there is one. Both arguments map names to nodes."""
-    homes = {}
+    homes: dict[str, str] = {}
     for node_id in dict.fromkeys(workers.values()):
         here = [name for name in workers if workers[name] == node_id]
         near = [name for name in servers if servers[name] == node_id]

@@ -48,7 +48,8 @@ def line_chart(
         return round(_HEIGHT - _BOTTOM - (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]) * (_HEIGHT - _TOP - _BOTTOM), 1)
 
     parts = [
-        f'<path class="grid" d="M{_LEFT} {top(y)}H{_WIDTH - _RIGHT}"/><text x="{_LEFT - 6}" y="{top(y) + 4}" text-anchor="end">{_label(y)}</text>'
+        f'<path class="grid" d="M{_LEFT} {top(y)}H{_WIDTH - _RIGHT}"/><text x="{_LEFT - 6}" y="{top(y) + 4}" '
+        f'text-anchor="end">{_label(y)}</text>'
         for y in y_ticks
     ]
     parts += [

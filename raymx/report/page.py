@@ -140,8 +140,14 @@ def advice(shares: dict[str, float]) -> str:
     if on_rows >= 0.7:
         return f"More workers should help: {on_rows:.0%} of a step is spent on rows, so {gain}."
     if shares["waiting"] >= max(shares["wire"], shares["update"]):
-        return f'More workers would help little, since {shares["waiting"]:.0%} of a step is waiting for the slowest: try work_load_list="auto" first.'
-    return f"More workers would help little: only {on_rows:.0%} of a step is spent on rows, so {gain}, and a larger batch would do more."
+        return (
+            f"More workers would help little, since {shares['waiting']:.0%} of a step is waiting for the slowest: try "
+            'work_load_list="auto" first.'
+        )
+    return (
+        f"More workers would help little: only {on_rows:.0%} of a step is spent on rows, so {gain}, and a larger "
+        "batch would do more."
+    )
 
 
 def _table(records: list[Record]) -> str:
@@ -151,7 +157,8 @@ def _table(records: list[Record]) -> str:
         if record["event"] in _NOTABLE or (record["event"] == "MemberJoined" and record["during"])
     ]
     rows = "".join(
-        f'<tr class="{record["event"]}"><td>{record["at"]:.1f}<td>{escape(str(record["step"]))}<td>{escape(record["text"])}'
+        "<tr "
+        f'class="{record["event"]}"><td>{record["at"]:.1f}<td>{escape(str(record["step"]))}<td>{escape(record["text"])}'
         for record in notable[-_MOST_ROWS:]
     )
     note = f"<p>The last {_MOST_ROWS} of {len(notable)}; {JOURNAL} has them all.</p>" * (len(notable) > _MOST_ROWS)

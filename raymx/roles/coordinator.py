@@ -299,9 +299,9 @@ class Coordinator:
                 if attempt.ticket not in self._attempts and not attempt.is_complete:
                     work = attempt.work
                     hand = [m.Slice(0, work.start, work.stop, derive_seed(0, "evaluation", work.number), 1.0)]
-                    attempt.hands = {workers[work.number % len(workers)].name: hand}
+                    attempt.hands = {(name := workers[work.number % len(workers)].name): hand}
                     order = m.Evaluate(*self._open(attempt), hand, evaluation, meter)
-                    self.fleet.net.send(*attempt.hands, order, work.payload(hand))  # type: ignore[call-arg]
+                    self.fleet.net.send(name, order, work.payload(hand))
             self.crew.wait(lambda: not window or window[0].is_complete, "an evaluation")
             return window.popleft() if window else None
 

@@ -7,7 +7,9 @@ from raymx.wire.packet import Network
 
 
 class Fleet(Protocol):
-    net: Network  # The coordinator's.
+    @property
+    def net(self) -> Network:
+        """The coordinator's."""
 
     def now(self) -> float:
         """Seconds on a clock that never goes back."""

@@ -196,7 +196,9 @@ class Roster:
         return leavers
 
     def note_cut_link(self, one: str, other: str) -> None:
-        """Two members that cannot reach each other, twice running, cost the smaller of their nodes its place for a time."""
+        """Two members that cannot reach each other, twice running, cost the smaller of their nodes its place for a
+        time.
+        """
         if one not in self.entries or other not in self.entries:
             return
         ends = [self.entries[one], self.entries[other]]
@@ -221,6 +223,7 @@ class Roster:
         entry, reason = self.last_loss
         return ClusterError(
             f"{doing} keeps killing its members: {len(self._deaths)} have died on it, replacements too. The last was "
-            f"{entry.name} (pid {entry.pid}): {reason}. {self.fleet.last_words(entry.name)} A process that ends without a word was most likely killed for memory; "
+            f"{entry.name} (pid {entry.pid}): {reason}. {self.fleet.last_words(entry.name)} A process that ends "
+            "without a word was most likely killed for memory; "
             "Workers(slices=...) cuts a batch into smaller pieces. trainer.model holds the last good weights."
         )

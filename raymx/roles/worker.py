@@ -1,6 +1,5 @@
 """A worker: it loads the rows of its slices, runs them, adds up what it can, and pushes to its home server."""
 
-import contextlib
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -142,7 +141,7 @@ class Worker(Member):
         self._predictor = None
         stack: list[tuple[int, Part]] = []
         outcomes: list[Outcome] = []
-        with profiled() if order.profiled else contextlib.nullcontext([]) as trace:
+        with profiled(order.profiled) as trace:
             for each, batch in zip(order.slices, batches):
                 monitor = self._monitor if order.monitored and each.index == 0 else None
                 outcomes.append(

@@ -38,7 +38,7 @@ class BrokenLink(OSError):
     pass
 
 
-def _kinds(base: type) -> Iterator[type]:
+def _kinds(base: type[Message]) -> Iterator[type[Message]]:
     for kind in base.__subclasses__():
         yield kind
         yield from _kinds(kind)
@@ -136,7 +136,7 @@ class Link:
                 raise BrokenLink(f"it announced a header of {end} bytes")
             if len(inbox) < end:
                 return
-            self._begin(*_decoder(len(Message.__subclasses__())).decode(inbox[_LENGTH.size : end]), landing)
+            self._begin(landing, *_decoder(len(Message.__subclasses__())).decode(inbox[_LENGTH.size : end]))
             while self._unfilled and end < len(inbox):
                 nbytes = min(len(self._unfilled[0]), len(inbox) - end)
                 self._unfilled[0][:nbytes] = inbox[end : end + nbytes]
@@ -144,7 +144,7 @@ class Link:
                 end += nbytes
             del inbox[:end]
 
-    def _begin(self, message: Message, forms: list[Any], fds: int, packed: bool, landing: Landing | None) -> None:
+    def _begin(self, landing: Landing | None, message: Message, forms: list[Any], fds: int, packed: bool) -> None:
         segments = [Segment(self._fds.popleft(), writable=False) for _ in range(fds)]
         arrays: list[np.ndarray] = []
         if packed:

@@ -56,7 +56,7 @@ def enclose(value: Any) -> list[np.ndarray]:
     """Any value, as arrays to send. Its own arrays are not copied where they are contiguous."""
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-    return [np.frombuffer(part, np.uint8) for part in (head, *(buffer.raw() for buffer in buffers))]
+    return [np.frombuffer(part, np.uint8) for part in (memoryview(head), *(buffer.raw() for buffer in buffers))]
 
 
 def disclose(arrays: Sequence[np.ndarray]) -> Any:

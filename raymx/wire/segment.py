@@ -38,7 +38,8 @@ class Segment:
 
     def arrays(self, forms: Sequence[tuple[str, tuple[int, ...]]]) -> list[np.ndarray]:
         """The arrays that `holding` copied, given the dtype and shape of each."""
-        arrays, offset = [], 0
+        arrays: list[np.ndarray] = []
+        offset = 0
         for dtype, shape in forms:
             arrays.append(np.ndarray(shape, dtype, self.bytes.data, offset))
             offset += _padded(arrays[-1].nbytes)

@@ -47,7 +47,8 @@ def start_job(lab, folder):
     (folder / "status").unlink(missing_ok=True)
     lab.on(
         1,
-        f"cp ~/raymx/tests/hosts/{{job,layers}}.py ~ && (OMP_NUM_THREADS=1 setsid python job.py {folder} > {folder}/log 2>&1 &)",
+        f"cp ~/raymx/tests/hosts/{{job,layers}}.py ~ && (OMP_NUM_THREADS=1 setsid python job.py {folder} > "
+        f"{folder}/log 2>&1 &)",
     )
 
 
@@ -117,7 +118,8 @@ AutoscalingCluster({"CPU": 1}, kinds, autoscaler_v2=NEWER, idle_timeout_minutes=
 ray.init("auto")
 net = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=2), name="softmax")
 with raymx.Trainer(net, workers=(2, 4)) as trainer:  # More than there is, so it must see that the cluster can grow.
-    trainer.fit(np.ones((9, 3)), np.ones(9), num_epoch=10**6, batch_end_callback=lambda _: time.sleep(0.1) or len(trainer.status().workers) < 4)
+    is_short = lambda param: time.sleep(0.1) or len(trainer.status().workers) < 4
+    trainer.fit(np.ones((9, 3)), np.ones(9), num_epoch=10**6, batch_end_callback=is_short)
     print("NODES USED", len({each.node_id for each in trainer.status().workers}))
 while sum(node["Alive"] for node in ray.nodes()) > 1:
     time.sleep(0.2)

@@ -94,7 +94,7 @@ class Cluster(LocalFleet):
         return trainer
 
     def when(self, condition, action):
-        """Act once, just before the first delivery for which `condition(to, packet)` holds. Gives [True] once it has."""
+        """Act once, just before the first delivery for which `condition(to, packet)` holds. Gives a flag."""
         fired, before = [], self.board.watch
 
         def watch(to, packet):

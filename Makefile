@@ -1,0 +1,50 @@
+# Each target uses the active virtual environment, else .venv, which it makes if need be.
+VENV ?= $(or $(VIRTUAL_ENV),.venv)
+PYTHON ?= python3
+BIN := $(abspath $(VENV))/bin
+# A command to run everything that starts Ray under, such as one that cuts it off from the network.
+WRAP ?=
+RUN := PATH="$(BIN):$$PATH" $(WRAP)
+HOROVOD := .venv-horovod
+
+.PHONY: demo test test-slow test-cluster test-zoo lint bench bench-all horovod soak env-%
+
+demo: env-examples
+	$(RUN) python examples/digits.py
+
+test: env-test
+	$(RUN) pytest -m 'not hosts and not slow and not zoo'
+
+test-slow: env-test
+	$(RUN) pytest -m slow
+
+test-zoo: env-zoo
+	$(RUN) pytest -m zoo
+
+test-cluster: env-test
+	@echo "This needs root, sshd, rsync and iproute2, and the test hosts' launcher in ../shared/bin."
+	PATH="$(BIN):$$PATH" pytest -m hosts
+
+lint: env-lint
+	$(BIN)/ruff check . && $(BIN)/ruff format --check . && $(BIN)/mypy && $(BIN)/lint-imports
+
+bench: env-examples
+	$(RUN) python -m benchmarks.steps $(if $(wildcard $(HOROVOD)/built),--horovod $(HOROVOD)/bin/python)
+
+bench-all: horovod
+	$(MAKE) bench
+	for each in faults checkpoints sparse data startup; do $(RUN) python -m benchmarks.$$each || exit; done
+
+soak: env-examples
+	$(RUN) python -m benchmarks.soak
+
+# Horovod needs an older NumPy, a C++ compiler, CMake and Debian's libopenmpi-dev. It builds in about four minutes.
+horovod: $(HOROVOD)/built
+$(HOROVOD)/built:
+	$(PYTHON) -m venv $(HOROVOD)
+	$(HOROVOD)/bin/pip install -q numpy==1.23.5 'setuptools<70' wheel mxnet==1.9.1
+	HOROVOD_WITH_MXNET=1 HOROVOD_WITHOUT_GLOO=1 $(HOROVOD)/bin/pip install -q --no-build-isolation horovod==0.28.1
+	touch $@
+
+env-%:
+	@$(PYTHON) .ci/environment.py $(VENV) $*

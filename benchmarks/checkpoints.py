@@ -1,0 +1,74 @@
+"""What a checkpoint costs, with Adam: the stall in training, and the driver's memory."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import mxnet as mx
+import numpy as np
+import psutil
+
+import raymx
+from benchmarks.memory import peak_of
+from benchmarks.nets import NETS
+from benchmarks.timing import StepClock, judged
+
+RESNET_152 = Path(__file__).resolve().parents[2] / "shared/models/resnet-152/resnet-152-symbol.json"
+
+
+def measure(name: str) -> None:
+    if name == "resnet18":
+        symbol, rows, batch_size, every, steps = NETS[name].symbol(), NETS[name].rows(256), 64, 12, 60
+    else:
+        symbol, rows, batch_size, every, steps = (
+            mx.sym.load(str(RESNET_152)),
+            (np.random.rand(4, 3, 224, 224), np.arange(4)),
+            2,
+            3,
+            7,
+        )
+    clock, idle, driver = StepClock(), [], psutil.Process()
+    with tempfile.TemporaryDirectory() as folder:
+        settings = raymx.Checkpoints(folder, every_steps=every, keep=1)
+        with raymx.Trainer(
+            raymx.Model(symbol, initializer=mx.init.Xavier()),
+            optimizer="adam",
+            workers=2,
+            checkpoint=settings,
+            verbose=False,
+        ) as trainer:
+
+            def note_idle(event: raymx.events.Event) -> None:
+                if isinstance(event, raymx.events.FitStarted):  # It holds the model, and has not yet seen a snapshot.
+                    idle.append(driver.memory_info().rss)
+
+            with peak_of(lambda: driver.memory_info().rss) as peak:
+                trainer.fit(*rows, num_epoch=1, epoch_size=steps, batch_size=batch_size, callbacks=[clock, note_idle])
+        state = sum(path.stat().st_size for path in Path(folder).glob("step-*/*.params"))
+    print(f"{name}: the state is {state / 1e6:.0f} MB")
+    print("  the driver's peak above idle, over the state:", judged((peak[0] - idle[0]) / state, most=1.5))
+    if name == "resnet18":
+        ms = [1000 * step.seconds for step in clock.steps]
+        usual = statistics.median(ms[2:])
+        print(f"  a usual step takes {usual:.0f} ms")
+        print(
+            "  ms of stall, the longest step after a checkpoint less that:",
+            judged(statistics.median(max(ms[at : at + 5]) - usual for at in range(every, steps, every)), most=100),
+        )
+        print(
+            "  ms lost in all, the writer's share of the cores included: "
+            f"{statistics.median(sum(ms[at : at + 5]) - 5 * usual for at in range(every, steps, every)):.0f}"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("net", nargs="?", choices=["resnet18", "resnet-152"])
+    if net := parser.parse_args().net:
+        measure(net)
+    else:
+        for net in ["resnet18", *["resnet-152"] * RESNET_152.exists()]:  # Each in a fresh driver.
+            subprocess.run([sys.executable, "-m", "benchmarks.checkpoints", net], check=True)

@@ -1,0 +1,56 @@
+"""A sparse embedding's step time and traffic, as its table grows tenfold. Two servers, so that rows cross a socket."""
+
+import statistics
+
+import mxnet as mx
+import numpy as np
+
+import raymx
+from benchmarks.timing import StepClock, judged, print_table
+from raymx.cluster.connection import Connection
+from raymx.wire import memory
+
+STEPS, BATCH, IDS = 300, 256, 20
+
+
+def fit(table_rows: int, steps: int, **options: object) -> StepClock:
+    rows = mx.sym.Embedding(mx.sym.var("data"), input_dim=table_rows, output_dim=32, sparse_grad=True, name="embed")
+    hidden = mx.sym.relu(mx.sym.FullyConnected(rows, num_hidden=128, name="fc1"))
+    net = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(hidden, num_hidden=2, name="fc2"), name="softmax")
+    ids, clock = np.random.RandomState(0).randint(table_rows, size=(steps * BATCH, IDS)), StepClock()
+    with raymx.Trainer(
+        net, optimizer="adam", workers=2, kvstore=raymx.Store(servers=2), verbose=False, **options
+    ) as trainer:
+        trainer.fit(ids, ids[:, 0] % 2, num_epoch=1, batch_size=BATCH, callbacks=clock)
+    return clock
+
+
+def kb_a_step(table_rows: int) -> float:
+    """Counted in local mode, whose messages are the same: all the arrays but those of start-up and snapshots."""
+    sent, real = [], memory.Switchboard.post
+
+    def post(self: memory.Switchboard, to: str, packet: memory.Packet) -> None:
+        if type(packet.message).__name__ in ("Push", "Relay", "Update") and not getattr(packet.message, "whole", False):
+            sent.extend(array.nbytes for array in packet.arrays)
+        real(self, to, packet)
+
+    memory.Switchboard.post = post
+    fit(table_rows, 20, local_mode=True)
+    memory.Switchboard.post = real
+    return sum(sent) / 20 / 1e3
+
+
+connection, sizes = Connection(verbose=False), (100_000, 1_000_000)
+rounds = [[fit(size, STEPS).mean_ms for size in sizes] for _ in range(3)]
+connection.close()
+figures = {
+    "ms a step": [statistics.median(each) for each in zip(*rounds)],
+    "kB a step": [kb_a_step(size) for size in sizes],
+}
+print_table(
+    ["Rows in the table", *(f"{size:,}" for size in sizes), "Growth (target)"],
+    [
+        [name, f"{small:.4g}", f"{large:.4g}", judged(large / small, most=1.2)]
+        for name, (small, large) in figures.items()
+    ],
+)

@@ -1,0 +1,132 @@
+"""A script of a user's, in a process of its own: the private Ray, signals, and the driver's death."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support import eventually
+
+SCRIPT = """
+import hashlib, json, os, sys, time
+import mxnet as mx, numpy as np, psutil
+import raymx
+from sibling import Halved
+
+class Decaying(mx.lr_scheduler.LRScheduler):
+    def __call__(self, update):
+        return 1 / update
+
+def pause(event):
+    if isinstance(event, raymx.events.StepDone) and event.step == 7 and mode != "calm":
+        print(json.dumps([each.pid for each in psutil.Process().children(recursive=True)]), flush=True)
+        time.sleep(600) if mode == "stuck" else sys.stdin.readline()
+        assert mode != "raise", "from the callback"
+
+mode, folder = sys.argv[1:]
+net = mx.sym.FullyConnected(mx.sym.Dropout(mx.sym.var("data")), num_hidden=3, name="fc")
+X, y = np.random.RandomState(0).randn(50, 4), np.arange(50) % 3
+trainer = raymx.Trainer(
+    mx.sym.SoftmaxOutput(net, name="softmax"), optimizer=Halved(lr_scheduler=Decaying(), momentum=0.5), workers=2,
+    checkpoint=raymx.Checkpoints(folder, every_steps=3), verbose=False, local_mode=mode == "calm",
+)
+result = trainer.fit(X, y, num_epoch=3, batch_size=10, callbacks=pause)  # It is never closed.
+resumed = [event.step for event in result.events if isinstance(event, raymx.events.Resumed)]
+print(json.dumps([resumed, hashlib.sha256(result.model.arg_params["fc_weight"].asnumpy()).hexdigest()]))
+"""
+SIBLING = """
+import mxnet as mx
+class Halved(mx.optimizer.SGD):
+    def update_multi_precision(self, index, weight, grad, state):
+        super().update_multi_precision(index, weight, [each / 2 for each in grad], state)
+"""
+
+
+@pytest.fixture(scope="module")
+def script(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("script")
+    (folder / "train.py").write_text(SCRIPT)
+    (folder / "sibling.py").write_text(SIBLING)
+
+    def start(mode, run, **environment):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        command = [sys.executable, folder / "train.py", mode, run]
+        return subprocess.Popen(command, env=os.environ | environment, text=True, start_new_session=True, **pipes)
+
+    start.digest = json.loads(start("calm", folder / "calm").communicate()[0])[1]
+    return start
+
+
+def paused(process):
+    """The script's descendants, once it has paused after step 7."""
+    line = process.stdout.readline()
+    assert line, process.stderr.read()
+    return [psutil.Process(pid) for pid in json.loads(line) if psutil.pid_exists(pid)]
+
+
+def alive(family):
+    return [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_it_is_silent_on_loopback_without_the_processes_that_call_out_and_leaves_nothing(script, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")  # Should the guard ever fail.
+    before = set(os.listdir("/dev/shm"))
+    process = script("pause", tmp_path / "run", HOME=str(home))
+    family = paused(process)
+    commands = [" ".join(each.cmdline()) for each in alive(family)]
+    assert any("gcs_server" in each for each in commands)
+    assert not [each for each in commands if "dashboard/dashboard.py" in each or "autoscaler/" in each]
+    sockets = [sock for each in [psutil.Process(process.pid), *alive(family)] for sock in each.net_connections()]
+    assert len(sockets) > 5 and {sock.laddr.ip.removeprefix("::ffff:") for sock in sockets} <= {"127.0.0.1", "::1"}
+    session = next(word for each in commands for word in each.split() if word.startswith("--session_dir=")).partition(
+        "="
+    )[2]
+    printed, noise = process.communicate("\n")
+    assert (json.loads(printed), noise, process.returncode) == ([[], script.digest], "", 0)
+    assert not alive(family) and not os.path.exists(session)
+    assert os.listdir(home) == ["ray_bootstrap_config.yaml"] and set(os.listdir("/dev/shm")) <= before
+
+
+def ctrl_c(process):
+    os.killpg(process.pid, signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    ("mode", "strike", "code", "resumes_at"),
+    [
+        ("pause", ctrl_c, -signal.SIGINT, 7),
+        pytest.param("pause", subprocess.Popen.terminate, 128 + signal.SIGTERM, 7, marks=pytest.mark.slow),
+        ("pause", subprocess.Popen.kill, -signal.SIGKILL, 5),
+        pytest.param("raise", lambda process: None, 1, 5, marks=pytest.mark.slow),
+    ],
+    ids=["Ctrl-C", "SIGTERM", "scenario 19", "an exception"],
+)
+def test_however_the_driver_ends_no_actor_is_left_and_the_same_command_resumes(
+    script, mode, strike, code, resumes_at, tmp_path
+):
+    process = script(mode, tmp_path)
+    family = paused(process)
+    strike(process)
+    process.communicate("\n")
+    assert process.returncode == code
+    eventually(lambda: not alive(family))
+    (resumed,), digest = json.loads(script("calm", tmp_path).communicate()[0])
+    assert digest == script.digest and resumed in (
+        [7] if resumes_at == 7 else [5, 6]
+    )  # That of step 6 may be unwritten.
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_exits_at_once(script, tmp_path):
+    process = script("stuck", tmp_path)
+    family = paused(process)
+    ctrl_c(process)
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(1)
+    ctrl_c(process)
+    assert process.wait(30) == -signal.SIGINT and not alive(family)

@@ -1,0 +1,58 @@
+"""What is released stays: names, signatures and flags. Add to tests/fixtures/public.txt; change no line of it."""
+
+import inspect
+import re
+import subprocess
+import sys
+
+import pytest
+
+import raymx
+from raymx.cli import parser
+from tests.support import ROOT
+
+
+def describe(name, thing):
+    """One line for each name, and one for each parameter with its place, kind and default."""
+    yield name
+    if inspect.ismodule(thing):
+        own = [
+            each
+            for each, value in vars(thing).items()
+            if getattr(value, "__module__", None) == thing.__name__ and inspect.isclass(value)
+        ]
+        for each in getattr(thing, "__all__", own):
+            yield from describe(f"{name}.{each}", getattr(thing, each))
+    elif callable(thing) and not (inspect.isclass(thing) and issubclass(thing, Exception)):
+        for place, each in enumerate(inspect.signature(thing).parameters.values()):
+            default = "" if each.default is each.empty else "=" + re.sub(r" at 0x\w+", "", repr(each.default))
+            yield f"{name}({'*' if each.kind == each.KEYWORD_ONLY else place}: {each.name}{default})"
+        for each, value in vars(thing).items() if inspect.isclass(thing) else ():
+            if not each.startswith("_") and (inspect.isfunction(value) or isinstance(value, property | classmethod)):
+                yield from describe(f"{name}.{each}", getattr(thing, each))
+
+
+def interface():
+    commands = parser()._subparsers._group_actions[0].choices
+    flags = [
+        f"raymx {name} {flag}"
+        for name, command in commands.items()
+        for action in command._actions
+        for flag in action.option_strings or [action.metavar]
+    ]
+    return [*describe("raymx", raymx), *flags]
+
+
+def test_the_public_interface_is_as_pinned():
+    assert interface() == (ROOT / "tests/fixtures/public.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize("order", ["mxnet, raymx", "raymx, mxnet"])
+def test_either_import_order(order, tmp_path):
+    subprocess.run([sys.executable, "-c", f"import {order}; raymx.Model"], cwd=tmp_path, check=True)
+
+
+def test_a_server_of_fused_kernels_needs_no_mxnet():
+    subprocess.run(
+        [sys.executable, "-c", "import sys, raymx.roles.server; assert 'mxnet' not in sys.modules"], check=True
+    )
