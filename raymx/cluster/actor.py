@@ -14,7 +14,6 @@ from typing import Any
 
 import ray
 
-from raymx.engine.chatter import hushed
 from raymx.messages import COORDINATOR, Beat, Closed, Hello, Message, Peer
 from raymx.roles.job import Gone
 from raymx.wire.packet import Packet
@@ -98,8 +97,7 @@ class Host:
         self._thread = threading.get_ident()
         net = report_for_duty(posting, self._beat)
         module, _, name = posting.role.partition(":")
-        with hushed():
-            handle = getattr(import_module(module), name)(net, self._shelf).handle
+        handle = getattr(import_module(module), name)(net, self._shelf).handle
         if not posting.listens:  # A worker that is woken must not push aside the server that is yet to wake the others.
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

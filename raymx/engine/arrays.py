@@ -1,11 +1,17 @@
 """Moving arrays between NumPy's memory and MXNet's devices."""
 
+import os
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 
 from raymx.batch import is_sparse
+from raymx.engine.chatter import hushed
+
+if "MXNET_ENGINE_TYPE" in os.environ:  # As in our actors. The engine then announces itself when it starts.
+    with hushed():
+        mx.nd.waitall()
 
 HOST = mx.cpu(0)
 mx.nd.ndarray.DLDataType.TYPE_MAP.setdefault("int8", (0, 8, 1))  # from_numpy lacks only the table entry.

@@ -70,7 +70,7 @@ def until(folder, servers, after=0, timeout_s=150):
 
 def test_ray_up_through_a_power_cut_a_cut_link_a_partition_and_the_heads_death(lab, tmp_path):
     ray_up(lab, tmp_path, [1, 2, 3])
-    assert float(re.search(r"accuracy (0\.\d+)\s", ray(lab, tmp_path, "submit", "examples/digits.py"))[1]) > 0.88
+    assert float(re.findall(r"accuracy (0\.\d+)", ray(lab, tmp_path, "submit", "examples/digits.py"))[-1]) > 0.88
     start_job(lab, tmp_path)
     status = until(tmp_path, ALL)
     assert len(re.findall(r"to 10\.77\.0\.\d: [\d,]+ Mbit/s", doctor(lab, 0))) == 6
