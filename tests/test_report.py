@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import urllib.request
+from pathlib import Path
 
 import mxnet as mx
 import pytest
@@ -151,11 +152,17 @@ def test_gauges_reach_rays_metrics_endpoint():
     try:
         local(nets.mlp()).fit(X, y, num_epoch=3, callbacks=RayMetrics("mine"))
         url = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}"
+        token = (Path.home() / ".ray/auth_token").read_text().strip()
+        request = urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"})
 
         def served():
             try:
                 lines = (
-                    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).read().decode().splitlines()
+                    urllib.request.build_opener(urllib.request.ProxyHandler({}))
+                    .open(request)
+                    .read()
+                    .decode()
+                    .splitlines()
                 )
             except OSError:
                 return []

@@ -23,7 +23,6 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
     "RAY_enable_metrics_collection": "0",
-    "RAY_DEDUP_LOGS": "0",
 }
 
 

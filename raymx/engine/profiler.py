@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,4 +34,5 @@ def profiled(is_on: bool) -> Iterator[list[dict[str, Any]]]:
         finally:
             mx.profiler.set_state("stop")
             mx.profiler.dump(finished=False)
-        trace += [event for event in json.loads(path.read_text())["traceEvents"] if event.get("ph") in ("B", "E")]
+        # Only a process's first dump is valid JSON as a whole.
+        trace += map(json.loads, re.findall(r'\{[^{}]*"ph": "[BE]"[^{}]*\}', path.read_text()))

@@ -55,7 +55,7 @@ class Roster:
         self._deaths: list[Death] = []
         self._suspects: set[str] = set()
         self._barred: dict[str, tuple[float, float]] = {}  # Until when, and for how long it was.
-        self._strikes: dict[frozenset[str], set[int]] = {}
+        self._strikes: dict[frozenset[str], tuple[int, float]] = {}  # The generation and time of a first cut.
         self._tended_at = -_TICK_S
 
     def load(self, job: int) -> None:
@@ -202,13 +202,16 @@ class Roster:
         if one not in self.entries or other not in self.entries:
             return
         ends = [self.entries[one], self.entries[other]]
-        strikes = self._strikes.setdefault(frozenset(end.node_id for end in ends), set())
-        strikes.add(self.generation)
-        if len(strikes) < 2:
+        pair = frozenset(end.node_id for end in ends)
+        generation, first_at = self._strikes.setdefault(pair, (self.generation, self.fleet.now()))
+        if generation == self.generation:
             return
-        strikes.clear()
-        sizes = Counter(entry.node_id for entry in self.entries.values())
-        victim, spared = sorted(ends, key=lambda e: (e.node_id == self.net.peer.node_id, sizes[e.node_id], -e.asked_at))
+        del self._strikes[pair]
+        sizes, here = Counter(entry.node_id for entry in self.entries.values()), self.net.peer.node_id
+        # One that has been silent since may simply be dead, and must not take a healthy node with it.
+        victim, spared = sorted(
+            ends, key=lambda e: (e.node_id == here, e.seen_at > first_at, sizes[e.node_id], -e.asked_at)
+        )
         reason = f"its node cannot reach {spared.name} on {spared.peer and spared.peer.host}"
         if victim.node_id == spared.node_id:
             self.lose(victim, reason)

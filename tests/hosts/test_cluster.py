@@ -45,6 +45,7 @@ def doctor(lab, code=None):
 
 def start_job(lab, folder):
     (folder / "status").unlink(missing_ok=True)
+    (folder / "log").write_text("")
     lab.on(
         1,
         f"cp ~/raymx/tests/hosts/{{job,layers}}.py ~ && (OMP_NUM_THREADS=1 setsid python job.py {folder} > "
@@ -112,9 +113,6 @@ def test_ray_up_through_a_power_cut_a_cut_link_a_partition_and_the_heads_death(l
 
 SCALING = """
 import time, mxnet as mx, numpy as np, ray, raymx
-from ray.cluster_utils import AutoscalingCluster
-kinds = {"big": {"resources": {"CPU": 3}, "node_config": {}, "min_workers": 0, "max_workers": 1}}
-AutoscalingCluster({"CPU": 1}, kinds, autoscaler_v2=NEWER, idle_timeout_minutes=0.05).start()
 ray.init("auto")
 net = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=2), name="softmax")
 with raymx.Trainer(net, workers=(2, 4)) as trainer:  # More than there is, so it must see that the cluster can grow.
@@ -129,8 +127,44 @@ print("RELEASED")
 
 @pytest.mark.parametrize("newer", [False, True])
 def test_scenario_22_the_autoscaler_is_asked_and_released(lab, newer, tmp_path):
-    """On a host of its own, since Ray's test autoscaler runs `ray stop`."""
-    (tmp_path / "scale.py").write_text(SCALING.replace("NEWER", str(newer)))
+    """Ray's real autoscalers, with its provider that starts nodes as local processes."""
+    head = "f" * 51 + "00000"
+    kinds = {"ray.head.default": ({"CPU": 1}, 0), "big": ({"CPU": 3}, 1)}
+    config = {
+        "cluster_name": "scaling",
+        "max_workers": 1,
+        "idle_timeout_minutes": 0.05,
+        "provider": {
+            "type": "fake_multinode",
+            "use_node_id_as_ip": True,
+            "disable_node_updaters": True,
+            "disable_launch_config_check": True,
+            "head_node_id": head,
+            "launch_multiple": newer,
+        },
+        "available_node_types": {
+            name: {"resources": resources, "node_config": {}, "min_workers": 0, "max_workers": most}
+            for name, (resources, most) in kinds.items()
+        },
+        "head_node_type": "ray.head.default",
+        "upscaling_speed": 1.0,
+        "auth": {},
+        "file_mounts": {},
+        **{
+            f"{kind}_commands": []
+            for kind in ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
+        },
+        "cluster_synced_files": [],
+    }
+    (tmp_path / "scaling.yaml").write_text(yaml.safe_dump(config))
+    (tmp_path / "scale.py").write_text(SCALING)
+    settings = f"RAY_FAKE_CLUSTER=1 AUTOSCALER_UPDATE_INTERVAL_S=1 RAY_enable_autoscaler_v2={newer:d}"
+    settings += f" RAY_CLOUD_INSTANCE_ID={head} RAY_OVERRIDE_NODE_ID_FOR_TESTING={head}" * newer
     lab.run("host_up 1")
-    lab.on(1, f"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 timeout 120 python {tmp_path}/scale.py > {tmp_path}/log 2>&1", None)
-    assert re.search("(?s)NODES USED 2.*RELEASED", log := (tmp_path / "log").read_text()), log[-3000:]
+    lab.on(1, "mkdir ~/.ray && echo token-of-the-test-hosts > ~/.ray/auth_token")
+    lab.on(
+        1,
+        f"{settings} ray start --head --num-cpus=1 --include-dashboard=false --autoscaling-config={tmp_path}/scaling.yaml",
+    )
+    printed = lab.on(1, f"timeout 90 python {tmp_path}/scale.py || tail -n 20 /tmp/ray/session_latest/logs/monitor.*")
+    assert re.search("(?s)NODES USED 2.*RELEASED", printed), printed[-3000:]
