@@ -56,6 +56,7 @@ class Failed(Message, frozen=True):
     """Member to coordinator: something raised."""
 
     job: int
+    generation: int  # 0 while it loads the job.
     bad_input: bool
     text: str
 

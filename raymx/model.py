@@ -89,6 +89,10 @@ class Model:
         self, X: Any, *, batch_size: int = 128, layout: str = "auto", ctx: Any = None, raw: bool = False
     ) -> Any:
         """The outputs for each row: an array, or a list of them. Text labels come back as text, unless `raw`."""
+        if ctx is not None and (
+            not isinstance(ctx, mx.Context) or (ctx.device_type == "gpu" and ctx.device_id >= mx.context.num_gpus())
+        ):
+            raise InputError(f"ctx must be one device that this MXNet has, such as mx.cpu(), not {ctx!r}")
         feed, program, values = self._for_prediction(X, batch_size, layout)
         predictor = program.predictor(values, Device(ctx or mx.cpu()))
         seen = [
@@ -134,6 +138,8 @@ class Model:
     @classmethod
     def load(cls, prefix: str | os.PathLike[str], epoch: int | None = None, **options: Any) -> "Model":
         """What `save` or plain MXNet wrote. Without `epoch`, the newest. `options` are the constructor's."""
+        if epoch is not None:
+            check_count("epoch", epoch, 0)
         base = os.path.expanduser(prefix)
         symbol, epochs = load_symbol(f"{base}-symbol.json"), saved_epochs(base)
         if not epochs or epoch not in (None, *epochs):

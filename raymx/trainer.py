@@ -16,7 +16,7 @@ from raymx.data.streams import RayDataStream
 from raymx.engine.metrics import Tally
 from raymx.engine.optimizer import Schedule
 from raymx.engine.program import Program
-from raymx.errors import RaymxError
+from raymx.errors import InputError, RaymxError
 from raymx.fit import setup
 from raymx.fit.evaluation import Evaluation
 from raymx.fit.request import Request, functions
@@ -133,6 +133,8 @@ class Trainer:
         """Train until epoch `num_epoch`, going on from the checkpoint if there is one."""
         if self._training:
             raise RaymxError("fit was called from a callback of fit. Call it after the first has returned.")
+        if epoch_size and eval_data is train_data and hasattr(train_data, "reset"):
+            raise InputError("with epoch_size, validation would reset the training iterator. Give eval_data its own.")
         request = Request(
             num_epoch=num_epoch,
             begin_epoch=begin_epoch,
@@ -146,7 +148,7 @@ class Trainer:
         )
         standing, audience = self._standing, self._standing.audience
         how = {"batch_size": batch_size, "layout": layout, "seed": standing.seed, "shuffle": shuffle}
-        feed = standing.model._open(train_data, y, standing.model.schema if standing.state else None, **how)
+        feed = standing.model._open(train_data, y, standing.model.schema, **how)
         training = self._training = Training(
             standing, request, feed, eval_data, layout, (eval_metric, validation_metric)
         )

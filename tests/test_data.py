@@ -255,3 +255,30 @@ def test_california_housing_has_a_blank_and_a_text_column(shared):
     ):
         read_csv(path, label, fill=0)
     assert read_csv(path, "ocean_proximity", fill=0).X.shape == (20640, 9)
+
+
+def test_a_stop_loses_none_of_a_generators_batches(tmp_path):
+    trainer, batches = local(counter(), checkpoint=tmp_path, **nets.counting), endless()
+    trainer.fit(batches, num_epoch=1, epoch_size=5, callbacks=at_step(2, trainer.stop))
+    assert nets.uses(trainer.fit(batches, num_epoch=1, epoch_size=5).model) == [1] * ROWS
+
+
+def test_iterators_of_bare_arrays_and_ones_that_reuse_their_buffer():
+    X, y = blobs(48)
+    model, buffer = local(mlp()).fit(X, y).model, np.zeros((8, 6), "float32")
+    reusing = (np.copyto(buffer, X[at : at + 8]) or buffer for at in range(0, 48, 8))
+    for batches in (reusing, mx.gluon.data.DataLoader(X, 8)):
+        np.testing.assert_array_equal(local(model).predict(batches), model.predict(X, batch_size=8))
+
+
+def test_a_trained_model_keeps_its_columns_and_classes():
+    X, y = blobs(90)
+    frame, names = pd.DataFrame(X, columns=list("abcdef")), np.array(["ant", "bee", "cat"])[y.astype(int)]
+    model = (
+        local(mlp(), optimizer="adam", optimizer_params={"learning_rate": 0.05}).fit(frame, names, num_epoch=30).model
+    )
+    rest = frame[list("fedcba")][y > 0], names[y > 0]
+    again = local(model, optimizer_params={"learning_rate": 0}).fit(*rest, num_epoch=1)
+    assert again.history[0]["train-accuracy"] == model.score(*rest)["accuracy"] > 0.9
+    with pytest.raises(raymx.InputError, match="this loss does not take those"):
+        local(mx.sym.LinearRegressionOutput(nets.logits(classes=1), name="out")).fit(frame, names)

@@ -122,6 +122,7 @@ def states_and_rates(folder):
             optimizer.set_learning_rate(0.5)
             kv.push(3, gradient**2 * ranks)
             value = pulled(kv, 3, shape)
+            assert kind == "local" or len(kv._entries[3].parts) == (2 if name == "adam" else 1)
             kv.save_optimizer_states(str(path), dump_optimizer=True)
             kv = mx.kv.create(kind)
             kv.init(3, mx.nd.array(value))
@@ -129,7 +130,6 @@ def states_and_rates(folder):
             kv.load_optimizer_states(str(path))
             kv.push(3, -gradient * ranks)
             values[kind] = {"value": pulled(kv, 3, shape), **dict(enumerate(pickle.loads(path.read_bytes())[0][3]))}
-            assert kind == "local" or len(kv._entries[3].parts) == (2 if name == "adam" else 1)
         assert_close(values["dist_sync"], values["local"], 1e-4)
 
 

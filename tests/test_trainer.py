@@ -352,3 +352,23 @@ def test_begin_epoch_continues_a_plain_checkpoint(tmp_path):
     mx.model.save_checkpoint(str(tmp_path / "net"), 2, first.symbol, first.arg_params, first.aux_params)
     resumed = local(raymx.Model.load(tmp_path / "net", 2)).fit(X, y, begin_epoch=2, num_epoch=4, batch_size=16)
     assert_same_bits(resumed.model, local(mlp()).fit(X, y, num_epoch=4, batch_size=16).model)
+
+
+def test_a_callback_may_catch_a_workers_error_again_and_again():
+    trainer, caught = local(nets.touchy()), []
+
+    def score_badly(param):
+        with pytest.raises(raymx.WorkerError, match="is for two classes") as error:
+            trainer.score(X, y, eval_metric="f1", batch_size=10)
+        caught.append(error)
+
+    result = trainer.fit(X, y, num_epoch=1, batch_size=16, batch_end_callback=score_badly)
+    assert len(caught) == 4
+    assert_same_bits(result.model, local(nets.touchy()).fit(X, y, num_epoch=1, batch_size=16).model)
+
+
+def test_a_rate_set_between_fits_holds_despite_a_checkpoint_and_numpy_integers_do_no_harm(tmp_path):
+    trainer, one = local(nets.one_weight(), optimizer_params={"learning_rate": 1}, checkpoint=tmp_path), np.int64(1)
+    trainer.fit(ONES, num_epoch=one, begin_epoch=one - 1, batch_size=10 * one, epoch_size=2 * one)
+    trainer.learning_rate = 10
+    assert weight(trainer.fit(ONES, num_epoch=2, batch_size=10, epoch_size=2)) == -22

@@ -13,6 +13,7 @@ from raymx.data.arrays import ArraySource, Named, is_array, name_inputs, numeric
 from raymx.data.dataset import DatasetSource
 from raymx.data.source import Loaded, Schema, Source
 from raymx.data.streams import RayDataStream, Stream, is_ray_dataset
+from raymx.data.table import column_order
 from raymx.errors import InputError, suggest
 from raymx.plan.rows import derive_seed, row_order
 from raymx.settings import check_choice, check_count
@@ -30,7 +31,7 @@ class RowFeed:
     ) -> None:
         self.source, self.schema, self.rows = source, schema, len(source)
         self.data_names, self.label_names = map(tuple, names)
-        self.batch_size = min(batch_size, self.rows)
+        self.batch_size = min(int(batch_size), self.rows)
         self._seed, self._shuffle = seed, shuffle
         self.is_slow = not isinstance(source, ArraySource)
         self._inputs: Sequence[Input] = ()
@@ -131,8 +132,10 @@ def _open_arrays(
     if isinstance(data, Loaded):
         schema, scale, layout = trained or data.schema, data.scale, "rowmajor"
         data, y = data.features_for(trained) if trained else data.X, data.y
-    elif hasattr(data, "columns") and layout == "auto":
-        layout = "rowmajor"
+    elif hasattr(data, "columns") and layout != "colmajor":
+        layout, names = "rowmajor", tuple(data.columns) if all(isinstance(name, str) for name in data.columns) else None
+        schema = trained or Schema(features=names)
+        data = data.iloc[:, order] if (order := column_order(names, schema.features)) else data
     inputs, labels = name_inputs(data, y, signature)
     if len(labels) == 1:
         ((name, array),) = labels.items()

@@ -33,6 +33,11 @@ class Stream:
         self._begun: Iterator[Batch] | None = None
         self._first: Batch | None = None
 
+    def put_back(self, batches: list[Batch]) -> None:
+        """Start with these, which an earlier run took from the same generator and did not use."""
+        self.sample()
+        self._begun = itertools.chain(batches, self._begun or ())
+
     def sample(self) -> Sample:
         if self._first is None:
             batches = self._read(0)
@@ -60,7 +65,10 @@ class Stream:
     def _read(self, lap: int) -> Iterator[Batch]:
         rolls_over = getattr(self.iterable, "last_batch_handle", "") == "roll_over"  # Its `pad` counts real rows.
         for item in self._items(lap):
-            batch, pad = self._convert(item), 0 if rolls_over else getattr(item, "pad", 0) or 0
+            batch, pad = (
+                self._convert(item),
+                item.pad or 0 if isinstance(item, mx.io.DataBatch) and not rolls_over else 0,
+            )
             if batch.rows > pad:
                 yield batch.pick(slice(0, batch.rows - pad)) if pad else batch
 
@@ -86,7 +94,7 @@ class Stream:
         if self.data_names and (tuple(data), tuple(labels)) != (self.data_names, self.label_names):
             raise InputError(f"a batch has the inputs {listing(data | labels)}, unlike the first batch")
         self.data_names, self.label_names = tuple(data), tuple(labels)
-        arrays = {name: numeric(name, array) for name, array in (data | labels).items()}
+        arrays = {name: numeric(name, array).copy() for name, array in (data | labels).items()}  # It may reuse them.
         axes = [*(layouts.get("data") or [0] * len(data)), *(layouts.get("label") or [0] * len(labels))][: len(arrays)]
         common_rows(arrays, axes)
         return Batch(list(arrays.values()), axes, bucket)

@@ -207,7 +207,9 @@ class Tally(mx.metric.EvalMetric):
                 at += part.width
             else:
                 figures += [(name, float(value)) for name, value in getattr(part, which).get_name_value()]
-        return [name for name, _ in figures], [value for _, value in figures]
+        names = [name for name, _ in figures]
+        names = [name + f"-{names[:at].count(name) + 1}" * (name in names[:at]) for at, name in enumerate(names)]
+        return names, [value for _, value in figures]
 
     def _as_mxnet_does(self, names: list[str], values: list[float]) -> tuple[Any, Any]:
         return (names[0], values[0]) if len(names) == 1 else (names, values)

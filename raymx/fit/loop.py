@@ -10,6 +10,7 @@ from typing import Any
 import mxnet as mx
 
 from raymx import events
+from raymx.batch import Batch
 from raymx.errors import RaymxError
 from raymx.fit.evaluation import Evaluation
 from raymx.fit.position import Batches
@@ -41,6 +42,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._works: Iterator[Work] = iter(())
         self._next: Work | None = None
+        self.unused: list[Batch] = []  # Read ahead, and left over by a stop.
         self._skipped, self._clock, self._learning_rate = 0, 0.0, self.state.schedule.learning_rate
         self._profiled = {step for each in self.request.callbacks for step in getattr(each, "profile_steps", ())}
 
@@ -66,6 +68,9 @@ class Loop:
             pass
         if self.saver and not (self.is_async and coordinator.pending):
             self.saver.save()
+        self.unused = [
+            work.batch for work in [*(each.work for each in coordinator.pending), self._next] if work and work.batch
+        ]
         coordinator.abandon()
 
     def _train_epoch(self) -> None:

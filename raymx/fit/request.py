@@ -40,6 +40,8 @@ class Request:
             )
         if self.epoch_size is not None:
             check_count("epoch_size", self.epoch_size)
+            object.__setattr__(self, "epoch_size", int(self.epoch_size))
+        object.__setattr__(self, "num_epoch", int(self.num_epoch))  # A NumPy integer is no JSON.
         if self.clip_global_norm is not None:
             check_positive("clip_global_norm", self.clip_global_norm)
         if self.monitor is not None and not isinstance(self.monitor, mx.monitor.Monitor):

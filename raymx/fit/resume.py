@@ -11,6 +11,8 @@ _FIXED = {
     "optimizer": "whose state means nothing to another",
     "batch_size": _ROWS,
     "rows": _ROWS,
+    "classes": "so the outputs would mean something else",
+    "features": "so the inputs would mean something else",
     "seed": _ROWS,
     "shuffle": _ROWS,
     "epoch_size": _ROWS,
@@ -28,8 +30,8 @@ def check_resumable(
             f"Use the same network, another folder, or {start_over}."
         )
     for name, consequence in _FIXED.items():
-        if saved[name] != settings[name]:
-            way_out = "Use the same data" if name == "rows" else f"Pass {name}={saved[name]!r}"
+        if saved.get(name, settings[name]) != settings[name]:
+            way_out = "Use the same data" if name in ("rows", "classes", "features") else f"Pass {name}={saved[name]!r}"
             raise CheckpointError(
                 f"cannot resume from {path}: it was saved with {name}={saved[name]!r}, but this run has "
                 f"{settings[name]!r}, {consequence}. {way_out}, or {start_over}."

@@ -14,7 +14,7 @@ from raymx.engine.measures import Meter
 from raymx.engine.optimizer import Schedule
 from raymx.engine.program import Device, Program
 from raymx.engine.rules import Recipe
-from raymx.errors import InputError, gist, suggest
+from raymx.errors import InputError, gist, listing, suggest
 from raymx.fit.request import Request
 from raymx.model import Model
 from raymx.plan.layout import Layout
@@ -22,6 +22,8 @@ from raymx.roles.coordinator import Job
 from raymx.roles.job import ServerJob, WorkerJob
 from raymx.settings import Store, Workers
 from raymx.snapshot import Snapshot
+
+_LOSSES = mx.gluon.loss
 
 
 def device_of(workers: Workers) -> Device:
@@ -53,6 +55,8 @@ def make_job(
 
 def first_state(values: list[Any], before: Snapshot | None = None) -> Snapshot:
     """These weights, with the optimizer state of the last `fit` if there was one."""
+    if before and [each.shape for each in values] != [before.arrays[key][0].shape for key in range(len(before.counts))]:
+        before = Snapshot(before.step, [0] * len(values))  # A Block has changed its layers since.
     state = Snapshot(before.step, before.counts, forms=before.forms) if before else Snapshot(0, [0] * len(values))
     state.arrays = {key: dict(slots) for key, slots in before.arrays.items()} if before else {}
     for key, value in enumerate(values):
@@ -74,6 +78,13 @@ def check_fit(program: Program, feed: Feed, request: Request, workers: Workers, 
         raise InputError(
             "a generator can be read only once, so it cannot fill several epochs. Pass epoch_size to make an epoch "
             "that many of its batches, or pass a list or another iterable that starts again."
+        )
+    task, classes = program.targets[0].task, feed.schema.classes or ()
+    is_signed = isinstance(program.loss, _LOSSES.LogisticLoss | _LOSSES.HingeLoss | _LOSSES.SquaredHingeLoss)
+    if classes and (task == "regression" or is_signed or (task == "binary" and len(classes) > 2)):
+        raise InputError(
+            f"the labels are text, {listing(classes)}, which become classes 0, 1 and so on, but this loss does not "
+            "take those. Use a softmax loss, or encode the labels as numbers."
         )
     is_whole = workers.slices == 1 or (workers.slices is None and (workers.most == 1 or store.mode == "async"))
     if program.baked and not (is_whole and not (isinstance(feed, RowFeed) and feed.rows % feed.batch_size)):
@@ -119,6 +130,8 @@ def describe(program: Program, feed: Feed, schedule: Schedule, request: Request,
         "optimizer_params": schedule.settings,
         "batch_size": int(feed.sample().batch_size),
         "rows": rows,
+        "classes": list(feed.schema.classes or ()),
+        "features": list(feed.schema.features or ()),
         "seed": seed,
         "shuffle": bool(request.shuffle) if rows else None,
         "epoch_size": request.epoch_size and int(request.epoch_size),

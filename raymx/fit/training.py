@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raymx import events
+from raymx.batch import Batch
 from raymx.checkpoint.archive import Archive, storage_errors
 from raymx.data.feeds import Feed, RowFeed
 from raymx.data.streams import Stream
@@ -45,6 +46,7 @@ class Standing:
     audience: Audience
     state: Snapshot | None = None  # After the last fit.
     epoch: int = 0
+    unused: tuple[Any, list[Batch]] = (None, [])  # A generator, and what a stopped fit had read ahead from it.
 
 
 class Training:
@@ -76,7 +78,9 @@ class Training:
             if standing.checkpoints
             else {}
         )
-        self.driver = DriverState(Position(request.begin_epoch), standing.schedule, tally, request.callbacks, settings)
+        self.driver = DriverState(
+            Position(int(request.begin_epoch)), standing.schedule, tally, request.callbacks, settings
+        )
         self._slices: list[float] | None = None
         self._skip = 0
 
@@ -130,12 +134,16 @@ class Training:
 
     def _resume(self, path: str, manifest: dict[str, Any], snapshot: Snapshot) -> None:
         notes = check_resumable(path, manifest, self.driver.settings, self.program.layout.tensors)
+        before, rate = self._standing.state, self.driver.schedule.chosen
         notes += self.driver.restore(manifest["run"])
-        position, before = self.driver.position, self._standing.state
-        self._first, self._slices = snapshot, manifest["run"]["slices"]
+        position, self._slices = self.driver.position, manifest["run"]["slices"]
+        is_our_own = before is not None and before.step == snapshot.step
+        if not is_our_own:  # Otherwise the weights and the rate may have been set since, and that holds.
+            self._first = snapshot
+        elif rate is not None:
+            self.driver.schedule.learning_rate = rate
         if isinstance(self.feed, Stream):
-            goes_on = self.feed.once_only and before is not None and before.step == snapshot.step
-            self._skip = 0 if goes_on else position.steps
+            self._skip = 0 if self.feed.once_only and is_our_own else position.steps
             if position.nbatch or (self._request.epoch_size and self._skip):
                 notes.append(
                     "the batches already used are skipped; that they come in the same order is the iterator's affair"
@@ -178,6 +186,9 @@ class Training:
             is_async=standing.store.mode == "async",
             is_gluon=program.is_gluon,
         )
+        if isinstance(feed, Stream) and feed.once_only:
+            feed.put_back(standing.unused[1] if standing.unused[0] is feed.iterable else [])
+            stack.callback(lambda: setattr(standing, "unused", (feed.iterable, loop.unused)))
         self._see_through(loop, coordinator, saver)
 
     def _see_through(self, loop: Loop, coordinator: Coordinator, saver: Saver | None) -> None:

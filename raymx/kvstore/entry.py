@@ -31,6 +31,7 @@ class Entry:
         self.parts = {self._home: k.Part(store, key, 0, 0, self._size)}
         self.value = np.zeros(1 if self.is_sparse else self.shape, self.dtype)
         self.inbox, self.outbox = view(self.value), None
+        self.is_pinned = False  # It has loaded optimizer state, which a new cut would lose.
         self._lent: set[k.Part] = set()  # The parts whose server has our segment.
         self._borrowed: dict[k.Part, np.ndarray] = {}
         self._residual: np.ndarray | None = None
@@ -38,7 +39,7 @@ class Entry:
     def recut(self, allowed: bool) -> None:
         """Large arrays are spread over the servers while the optimizer allows it."""
         count = len(self._servers) if allowed and self._size >= _LEAST_CUT and not self.is_sparse else 1
-        if count == len(self.parts):
+        if count == len(self.parts) or self.is_pinned:
             return
         self.inbox.wait_to_read()
         cut, edges = next(iter(self.parts.values())).cut + 1, np.linspace(0, self._size, count + 1).astype(int).tolist()

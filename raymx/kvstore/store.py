@@ -148,6 +148,7 @@ class RayStore(mx.kv.KVStore):
             if not entry.is_sparse:
                 np.copyto(entry.value, held)
         self._entries |= {entry.key: entry for entry in entries}
+        self.barrier()  # Nobody's push may change or move a value that another rank has yet to fetch.
 
     def push(self, key: Any, value: Any, priority: int = 0) -> None:
         for entry, arrays in self._checked(key, value, dtypes=True):
@@ -285,11 +286,10 @@ class RayStore(mx.kv.KVStore):
         for key, state in updater.states.items():
             if not (entry := self._entries.get(key)):
                 raise StoreError(f"{fname} has a state for key {key!r}, which this store lacks")
-            entry.recut(self._client.cutting[self._number] and not self._is_async and entry.dtype == np.float32)
-            form, leaves = nesting.flatten(state)
-            for name, part in entry.parts.items():
-                own = leaves if len(entry.parts) == 1 else [leaf.reshape(-1)[part.start : part.stop] for leaf in leaves]
-                _answers([self._client.call(name, partial(k.States, part=part), enclose((form, own)))])
+            entry.recut(False)
+            entry.is_pinned = True
+            ((name, part),) = entry.parts.items()
+            _answers([self._client.call(name, partial(k.States, part=part), enclose(nesting.flatten(state)))])
 
     def barrier(self) -> None:
         for entry in self._entries.values() if self._is_async else ():

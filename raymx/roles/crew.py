@@ -78,7 +78,7 @@ class Crew:
         for packet in self.roster.poll(timeout_s):
             message = packet.message
             if isinstance(message, m.Failed):
-                failure = failure or packet
+                failure = failure or (packet if self.roster.is_news(message) else None)
             elif isinstance(message, m.Unreachable):
                 if message.generation == self.roster.generation:
                     self.roster.note_cut_link(packet.sender, message.peer)
@@ -90,7 +90,7 @@ class Crew:
                 self.handlers[type(message)](message, packet)
         broke |= len(self.roster.lost) > self._seen_losses
         self._seen_losses = len(self.roster.lost)
-        self.is_whole &= not broke
+        self.is_whole &= not (broke or failure)
         if failure:
             self.roster.raise_failure(failure.sender, failure.message)
         return broke

@@ -27,9 +27,9 @@ class Member:
         except Gone:
             pass
         except InputError as error:
-            self.net.send(COORDINATOR, Failed(self.job_number, True, str(error)))
+            self.net.send(COORDINATOR, Failed(self.job_number, self.generation, True, str(error)))
         except Exception:
-            self.net.send(COORDINATOR, Failed(self.job_number, False, traceback.format_exc()))
+            self.net.send(COORDINATOR, Failed(self.job_number, self.generation, False, traceback.format_exc()))
 
     def _on_load(self, message: Load, packet: Packet) -> None:
         self.net.abandon_landings()

@@ -114,10 +114,15 @@ class Roster:
             return False
         return True
 
+    def is_news(self, message: m.Failed) -> bool:
+        return message.job == self.job and message.generation in (0, self.generation)
+
     def raise_failure(self, sender: str, message: m.Failed) -> None:
-        if message.job == self.job:
-            self.job = -1  # Its fellows will report the same; the caller hears of it once.
-            raise InputError(message.text) if message.bad_input else WorkerError(f"{sender} raised:\n{message.text}")
+        """This ends the generation, so the caller does not hear the same from the member's fellows."""
+        self.generation += 1
+        if message.generation and sender in self.entries and self.entries[sender].role == "server":
+            self.lose(self.entries[sender], "it raised")  # Its shard may be half updated.
+        raise InputError(message.text) if message.bad_input else WorkerError(f"{sender} raised:\n{message.text}")
 
     def tend(self) -> None:
         """Find the dead, and start and retire members as the plan says."""
