@@ -48,12 +48,13 @@ def main() -> None:
         args.num_epoch or (10 if args.net == "mlp" else 3),
     )
     schedule = mx.lr_scheduler.CosineScheduler(epochs * -(-len(train) // 128), base_lr=0.002)
+    # Two bits quantize a worker's gradient summed over its rows, so the threshold grows with the batch.
     with raymx.Trainer(
         raymx.Model(mlp() if args.net == "mlp" else convnet(), initializer=mx.init.Xavier()),
         optimizer="adam",
         optimizer_params={"learning_rate": 0.002, "lr_scheduler": schedule},
         workers=args.workers,
-        kvstore=raymx.Store(args.mode, compression={"type": "2bit", "threshold": 0.5} if args.two_bit else None),
+        kvstore=raymx.Store(args.mode, compression={"type": "2bit", "threshold": 8} if args.two_bit else None),
     ) as trainer:
         result = trainer.fit(train, num_epoch=epochs, batch_size=128, eval_data=test)
     result.model.save(args.prefix, epochs)

@@ -43,16 +43,19 @@ def sym_gen(length: int) -> tuple[Any, tuple[str], tuple[str]]:
     )
 
 
-settings = {"optimizer": "adam", "optimizer_params": {"learning_rate": 0.01}}
-with raymx.Trainer(raymx.Model(sym_gen, initializer=mx.init.Xavier()), workers=2, **settings) as trainer:
-    trainer.fit(sentences("train"), num_epoch=args.num_epoch, eval_metric=mx.metric.Perplexity(PADDING))
-    print(
-        f"perplexity {trainer.score(sentences('valid'), eval_metric=mx.metric.Perplexity(PADDING))['perplexity']:.2f}"
-    )
+# Both start from the same weights.
+module, metric, first = mx.mod.BucketingModule(sym_gen, BUCKETS[-1]), mx.metric.Perplexity(PADDING), sentences("train")
+module.bind(first.provide_data, first.provide_label)
+mx.random.seed(0)
+module.init_params(mx.init.Xavier())
+settings = {"optimizer": "adam", "optimizer_params": {"learning_rate": 0.01, "rescale_grad": 1 / BATCH}}
+
+with raymx.Trainer(raymx.Model(sym_gen, arg_params=module.get_params()[0]), workers=2, **settings) as trainer:
+    trainer.fit(sentences("train"), num_epoch=args.num_epoch, eval_metric=metric)
+    print(f"perplexity {trainer.score(sentences('valid'), eval_metric=metric)['perplexity']:.2f}")
 
 if args.compare:
-    module, metric = mx.mod.BucketingModule(sym_gen, BUCKETS[-1]), mx.metric.Perplexity(PADDING)
-    module.fit(
-        sentences("train"), eval_metric=metric, num_epoch=args.num_epoch, initializer=mx.init.Xavier(), **settings
-    )
+    rows = sentences("train")
+    rows.reset()  # As raymx does before the first epoch too; it shuffles.
+    module.fit(rows, eval_metric=metric, num_epoch=args.num_epoch, **settings)
     print(f"perplexity of BucketingModule {module.score(sentences('valid'), metric)[0][1]:.2f}")

@@ -39,7 +39,7 @@ def test_elastic(tmp_path):
 @slow
 @pytest.mark.parametrize(
     ("arguments", "least"),
-    [([], 0.8833), (["--num-epoch", 3, "--mode", "async"], 0.86), (["--num-epoch", 3, "--two-bit"], 0.86)],
+    [([], 0.8833), (["--num-epoch", 3, "--mode", "async"], 0.86), (["--num-epoch", 6, "--two-bit"], 0.86)],
     ids=["mlp", "async", "two bits"],
 )
 def test_fashion_mnist(arguments, least, shared, tmp_path):

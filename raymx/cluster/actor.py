@@ -108,7 +108,8 @@ class Host:
 
     def _handle(self, handle: Callable[[Packet], None], packet: Packet) -> None:
         if packet.sender == COORDINATOR and isinstance(packet.message, Closed):
-            os._exit(0)  # We count as dead, even if Ray cannot reach us to make it so.
+            time.sleep(3)  # We count as dead. Ray makes it so more quietly, if it can still reach us.
+            os._exit(0)
         self._busy_since = time.monotonic()
         handle(packet)
         self._busy_since = None

@@ -33,12 +33,13 @@ def survey(demand: Resources, first: str) -> list[Node]:
 
 
 def spare_bundles(group: PlacementGroup, demand: Resources) -> list[tuple[str, int]]:
-    """(node, bundle) for each worker that fits. The first bundle is the caller's own, as in Ray Tune."""
+    """(node, bundle) for each worker that fits. The first bundle is the caller's own, if it has taken anything."""
+    is_first_taken = bool(ray.get_runtime_context().get_assigned_resources())
     table = ray.util.placement_group_table(group)
     return [
         (table["bundles_to_node_id"][index], index)
         for index, resources in sorted(table["bundles"].items())
-        for _ in range(min(slots(resources, demand), 1024) if index else 0)
+        for _ in range(min(slots(resources, demand), 1024) if index or not is_first_taken else 0)
     ]
 
 

@@ -45,7 +45,7 @@ class RayFleet:
             self._connection = Connection(verbose=verbose)
             stack.callback(self._connection.close)
             self._group = ray.util.get_current_placement_group()
-            self._group = self._group if self._group and self._group.bundle_count > 1 else None
+            self._group = self._group if self._group and capacity.spare_bundles(self._group, workers.demand) else None
             self.leaves_cpus = leave_cpus or self._connection.is_private
             self._wire = WireSettings(secrets.token_bytes(32), workers.timeout_s, ports)
             self.net = SocketNetwork(here(COORDINATOR), self._wire, listen=True)

@@ -17,9 +17,10 @@ _TRIAL_ROWS = 16
 class DatasetSource(Source):
     """A Gluon Dataset, or anything with a length whose items are (data..., label) tuples or data alone."""
 
-    def __init__(self, dataset: Any, labels: int | None, inputs: int | None = None) -> None:
+    def __init__(self, dataset: Any, labels: int | None, inputs: int | None = None, *, may_draw: bool = True) -> None:
         self._dataset, self._labels, self._inputs = dataset, labels, inputs
-        self._draws_from_mxnet = len(dataset) > 0 and self._try_for_draws()
+        self._may_draw = may_draw
+        self._draws_from_mxnet = may_draw and len(dataset) > 0 and self._try_for_draws()
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -43,9 +44,10 @@ class DatasetSource(Source):
 
     def take(self, rows: np.ndarray, seed: int) -> tuple[Any, Any]:
         items = []
-        with seeded(derive_seed(seed, "rows", rows[0])):
+        with seeded(derive_seed(seed, "rows", rows[0]) if self._may_draw else None):
             for row in rows.tolist():
-                reseed(derive_seed(seed, "row", row), mxnet=self._draws_from_mxnet)
+                if self._may_draw:
+                    reseed(derive_seed(seed, "row", row), mxnet=self._draws_from_mxnet)
                 items.append(self._item(row))
         return split_fields([_stack(column, rows) for column in zip(*items)], self._inputs, self._labels)
 

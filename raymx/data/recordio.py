@@ -4,6 +4,7 @@ A record is one or more parts, each a magic number, 3 bits of flag, 29 of length
 data are a 24-byte header, any labels beyond the first, and an encoded image.
 """
 
+import ctypes
 import inspect
 import os
 import socket
@@ -33,7 +34,7 @@ def read_recordio(path: PathLike, transform: Callable[..., Any] | None = None) -
     `transform(image)` or `transform(image, label)` gets an RGB NDArray of bytes, (H, W, 3), as in Gluon. Without
     one, images are (3, H, W) in 0 to 255, as ImageRecordIter gives them.
     """
-    return DatasetSource(_Images(RecordFile(path), transform), labels=1)
+    return DatasetSource(_Images(RecordFile(path), transform), labels=1, may_draw=transform is not None)
 
 
 class RecordFile:
@@ -108,7 +109,7 @@ class _Images:
         try:
             count, label, _, _ = _HEADER.unpack_from(data)
             label = np.frombuffer(data, np.float32, count, _HEADER.size) if count else np.float32(label)
-            image = mx.image.imdecode(data[_HEADER.size + 4 * count :])
+            image = _decode(data[_HEADER.size + 4 * count :])
             pixels = image.asnumpy()  # MXNet raises only when someone looks.
         except (struct.error, ValueError, mx.MXNetError) as error:
             raise InputError(
@@ -117,6 +118,13 @@ class _Images:
         if self._transform is None:
             return pixels.transpose(2, 0, 1), label
         return self._transform(image, label) if self._takes_label else (self._transform(image), label)
+
+
+def _decode(encoded: bytes) -> Any:
+    """`mx.image.imdecode`, less the general array assignment that takes it longer than a small image's decoding."""
+    buffer = mx.nd.empty(max(1, len(encoded)), mx.cpu(), np.uint8)
+    mx.base.check_call(mx.base._LIB.MXNDArraySyncCopyFromCPU(buffer.handle, encoded, ctypes.c_size_t(len(encoded))))
+    return mx.image.imdecode(buffer)
 
 
 def _required_arguments(function: Callable[..., Any]) -> int:
