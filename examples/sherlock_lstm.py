@@ -22,11 +22,21 @@ texts = {part: (args.data / f"sherlockholmes.{part}.txt").read_text() for part i
 ids = {word: at for at, (word, _) in enumerate(Counter(texts["train"].split()).most_common(WORDS - 2), 2)}
 
 
+class Sentences(mx.rnn.BucketSentenceIter):
+    """An iterator's order is its own affair. This one's follows from the number of passes."""
+
+    passes = 0
+
+    def reset(self) -> None:
+        random.seed(self.passes)
+        np.random.seed(self.passes)
+        self.passes += 1
+        super().reset()
+
+
 def sentences(part: str) -> Any:
-    random.seed(0)
-    np.random.seed(0)
     encoded = [[ids.get(word, RARE) for word in sentence.split()] for sentence in texts[part].split(" . ")]
-    return mx.rnn.BucketSentenceIter(
+    return Sentences(
         [each for each in encoded if 1 < len(each) <= BUCKETS[-1]], BATCH, BUCKETS[:], PADDING, layout="TN"
     )
 
