@@ -75,7 +75,12 @@ def deliveries(slots, count, slices, servers):
     return sum(kind not in (m.Snap, m.Snapped) for kind in seen)
 
 
-@pytest.mark.parametrize("seeds", [range(first, first + 30) for first in range(0, 300, 30)], ids=str)
+SCHEDULES = [
+    pytest.param(range(first, first + 30), marks=[pytest.mark.slow] * (first >= 120)) for first in range(0, 300, 30)
+]
+
+
+@pytest.mark.parametrize("seeds", SCHEDULES, ids=str)
 def test_random_fault_schedules_change_no_bit(seeds, monkeypatch):
     losses = replays = 0
     for seed in seeds:

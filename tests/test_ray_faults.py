@@ -142,6 +142,7 @@ class TestOnOneNode:
         (tmp_path / "all").unlink()
         assert_close(result.model, local(trapped(tmp_path), 1).fit(X, y, num_epoch=45, batch_size=60).model)
 
+    @pytest.mark.slow
     def test_a_slow_step_is_logged_and_a_stuck_one_is_ended(self, tmp_path):
         with on_ray(trapped(tmp_path), raymx.Workers(2, timeout_s=2, step_timeout_s=5)) as trainer:
 
