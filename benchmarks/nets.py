@@ -35,6 +35,11 @@ class Net(NamedTuple):
         with mx.name.NameManager():
             return mx.sym.SoftmaxOutput(self.block()(mx.sym.var("data")), name="softmax")
 
+    def nbytes(self) -> int:
+        """Of the weights."""
+        shapes = self.symbol().infer_shape(data=(1, *self.shape))[0]
+        return 4 * int(sum(np.prod(shape) for shape in shapes[1:-1]))
+
     def rows(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         random = np.random.default_rng(0)
         return random.random((count, *self.shape), np.float32), random.integers(10, size=count).astype(np.float32)

@@ -7,8 +7,10 @@ import numpy as np
 
 import raymx
 from benchmarks.timing import StepClock, judged, print_table
+from benchmarks.traffic import bytes_of
+from raymx import messages as m
 from raymx.cluster.connection import Connection
-from raymx.wire import memory
+from raymx.wire.packet import Packet
 
 STEPS, BATCH, IDS = 300, 256, 20
 
@@ -26,18 +28,14 @@ def fit(table_rows: int, steps: int, **options: object) -> StepClock:
 
 
 def kb_a_step(table_rows: int) -> float:
-    """Counted in local mode, whose messages are the same: all the arrays but those of start-up and snapshots."""
-    sent, real = [], memory.Switchboard.post
+    """All the gradients and weights, but those of start-up and snapshots."""
 
-    def post(self: memory.Switchboard, to: str, packet: memory.Packet) -> None:
-        if type(packet.message).__name__ in ("Push", "Relay", "Update") and not getattr(packet.message, "whole", False):
-            sent.extend(array.nbytes for array in packet.arrays)
-        real(self, to, packet)
+    def is_of_a_step(to: str, packet: Packet) -> bool:
+        return isinstance(packet.message, m.Push | m.Relay | m.Update) and not getattr(packet.message, "whole", False)
 
-    memory.Switchboard.post = post
-    fit(table_rows, 20, local_mode=True)
-    memory.Switchboard.post = real
-    return sum(sent) / 20 / 1e3
+    with bytes_of(is_of_a_step) as sizes:
+        fit(table_rows, 20, local_mode=True)
+    return sum(sizes) / 20 / 1e3
 
 
 connection, sizes = Connection(verbose=False), (100_000, 1_000_000)

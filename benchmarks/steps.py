@@ -11,9 +11,10 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+from benchmarks import figures
 from benchmarks.mxnet_launcher import launch
 from benchmarks.nets import NETS
-from benchmarks.timing import judged, print_table, spread, time_fit, trainer_for
+from benchmarks.timing import interleaved, judged, print_table, spread, time_fit, trainer_for
 from raymx.launch import run_script
 
 PEER = str(Path(__file__).with_name("peer.py"))
@@ -57,8 +58,6 @@ def launched(name: str) -> float:
 
 
 def contenders(name: str, horovod: str | None, phases: dict[str, dict[str, float]]) -> dict:
-    """For each contender, a way to time each of its settings. Its best setting in the first round is kept."""
-
     def fit(gluon: bool) -> float:
         with trainer_for(NETS[name], gluon=gluon) as trainer:
             clock = time_fit(trainer, NETS[name])
@@ -66,19 +65,8 @@ def contenders(name: str, horovod: str | None, phases: dict[str, dict[str, float
         return clock.mean_ms
 
     single = [sys.executable, PEER, "single", name]
-    mpirun = [
-        "mpirun",
-        "--allow-run-as-root",
-        "-np",
-        "2",
-        "--mca",
-        "btl",
-        "self,vader",
-        horovod or "",
-        PEER,
-        "horovod",
-        name,
-    ]
+    mpirun = ["mpirun", "--allow-run-as-root", "-np", "2", "--mca", "btl", "self,vader"]
+    mpirun += [horovod or "", PEER, "horovod", name]
     return {
         "raymx": [lambda: fit(False)],
         "MXNet dist_sync": [lambda n=n: slowest(launch(2, n, [PEER, "dist_sync", name])) for n in (1, 2)],
@@ -100,15 +88,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--nets", nargs="+", choices=NETS, default=list(NETS))
     options = parser.parse_args()
-    times, phases = defaultdict(lambda: defaultdict(list)), {}
+    times, phases = defaultdict(dict), {}
     for name in options.nets:
-        settings = {who: ways for who, ways in contenders(name, options.horovod, phases).items() if ways}
-        for _ in range(options.rounds):
-            for who, ways in settings.items():
-                best_ms, best = min((way(), at) for at, way in enumerate(ways))
-                settings[who] = [ways[best]]
-                times[who][name].append(best_ms)
-        print(name, {who: spread(each[name]) for who, each in times.items()}, file=sys.stderr)
+        for who, values in interleaved(contenders(name, options.horovod, phases), options.rounds).items():
+            times[who][name] = values
+    figures.save("one host", times)
 
     def ratios(over: str, under: str, bounds: tuple[float, ...], kind: str) -> list[str]:
         medians = {

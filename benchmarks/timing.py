@@ -1,8 +1,10 @@
 """Timing `Trainer.fit`, and printing figures beside their targets."""
 
 import statistics
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -60,6 +62,18 @@ def time_fit(
     return clock
 
 
+def interleaved(contenders: Mapping[str, Sequence[Callable[[], float]]], rounds: int) -> dict[str, list[float]]:
+    """Each contender has a way to time each of its settings. Its best setting in the first round is kept."""
+    settings, times = {who: ways for who, ways in contenders.items() if ways}, defaultdict(list)
+    for _ in range(rounds):
+        for who, ways in settings.items():
+            best_ms, best = min((way(), at) for at, way in enumerate(ways))
+            settings[who] = [ways[best]]
+            times[who].append(best_ms)
+    print({who: spread(each) for who, each in times.items()}, file=sys.stderr)
+    return times
+
+
 def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
 
@@ -67,7 +81,7 @@ def spread(values: Sequence[float]) -> str:
 def judged(value: float, *, most: float | None = None, least: float | None = None) -> str:
     is_met = value <= most if most is not None else value >= (least or 0)
     return (
-        f"{value:.3g} ({'≤' if most is not None else '≥'} "
+        f"{value:{'.3g' if value < 1000 else '.0f'}} ({'≤' if most is not None else '≥'} "
         f"{least if most is None else most:g}{'' if is_met else ', MISSED'})"
     )
 

@@ -91,11 +91,12 @@ class Holdings(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Serve(Message, frozen=True):
-    """Coordinator to server: a new generation begins. With `restore`, take the shard from the arrays."""
+    """Coordinator to server: a new generation begins. With `restore`, take your shards from the arrays."""
 
     generation: int
     step: int
     servers: list[Peer]
+    shards: int  # In all. They go to the servers in turn.
     threads: int
     restore: Holdings | None
 
@@ -111,12 +112,22 @@ class Attach(Message, frozen=True):
 
     generation: int
     home: Peer
+    shards: int  # If more than 1, let them travel one by one while a pass runs.
 
 
 class Pull(Message, frozen=True):
     """Worker to its home: give me the weights, now and after each commit."""
 
     generation: int
+    eager: bool  # And tell me as they arrive.
+
+
+class Arriving(Message, frozen=True):
+    """Home to eager worker: these shards are already those after `step`."""
+
+    generation: int
+    step: int
+    shards: list[int]
 
 
 class Weights(Message, frozen=True):
@@ -196,14 +207,16 @@ class Push(Message, frozen=True):
     at_home: int
     spans: list[tuple[int, int]]
     slots: list[int]
+    shards: list[int] | None  # Those that have just become complete. None: all.
 
 
 class Relay(Message, frozen=True):
-    """Server to server: your shard of the sums of these subtrees."""
+    """Server to server: one of your shards of the sums of these subtrees."""
 
     generation: int
     ticket: int
     total: int
+    shard: int
     spans: list[tuple[int, int]]
 
 
@@ -229,7 +242,7 @@ class Commit(Message, frozen=True):
 
 
 class Snap(Message, frozen=True):
-    """Coordinator to server: copy your shard as it is now."""
+    """Coordinator to server: copy your shards as they are now."""
 
     ticket: int
 

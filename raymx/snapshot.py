@@ -35,6 +35,13 @@ class Snapshot:
     arrays: dict[int, dict[int, Stored]] = field(default_factory=dict)  # By key, then slot; slot 0 is the value.
     forms: dict[int, Any] = field(default_factory=dict)  # See raymx.engine.nesting.
 
+    @classmethod
+    def of(cls, holdings: Holdings, arrays: Sequence[np.ndarray]) -> "Snapshot":
+        """As much of one as a `share` holds."""
+        snapshot = cls(0, [])
+        snapshot.add(holdings, arrays)
+        return snapshot
+
     def put(self, key: int, slot: int, array: np.ndarray) -> None:
         self.arrays.setdefault(key, {})[slot] = Stored(array.shape, {0: array.reshape(-1)})
 

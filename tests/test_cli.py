@@ -129,24 +129,8 @@ def test_doctor_finds_nothing_wrong_here(capsys):
 
 
 def test_a_terminal_gets_a_bar_and_a_pipe_plain_lines(folder):
-    command = [
-        sys.executable,
-        "-m",
-        "raymx",
-        *[
-            "train",
-            "net-symbol.json",
-            "trees.csv",
-            "--label",
-            "tree",
-            "--local",
-            "--batch-size",
-            "1",
-            "--num-epoch",
-            "4",
-            "--out",
-        ],
-    ]
+    command = [sys.executable, "-m", "raymx", "train", "net-symbol.json", "trees.csv", "--label", "tree", "--local"]
+    command += ["--batch-size", "1", "--num-epoch", "4", "--out"]
     screen, terminal = pty.openpty()
     process = subprocess.Popen(
         [*command, "a"],

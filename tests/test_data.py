@@ -18,7 +18,7 @@ from tests.support.nets import at_step, blobs, local, mlp
 from tests.support.oracle import assert_same_bits
 from tests.support.simulation import Cluster
 
-ROWS = 23
+ROWS = 103  # In batches of 5, more than MXNet's iterators read ahead.
 ONE_HOT, ZEROS = np.eye(ROWS, dtype="float32"), np.zeros(ROWS, "float32")
 
 
@@ -52,7 +52,7 @@ def png(row):
 
 
 def rec_file(folder, payloads=None):
-    """Row i is a 1 x 23 grey image whose pixel i is 1."""
+    """Row i is a 1 x 103 grey image whose pixel i is 1."""
     writer = mx.recordio.MXIndexedRecordIO(str(folder / "rows.idx"), str(folder / "rows.rec"), "w")
     for row, payload in enumerate(payloads or [png(each) for each in ONE_HOT]):
         writer.write_idx(row, mx.recordio.pack(mx.recordio.IRHeader(0, 0.0, row, 0), payload))
@@ -85,7 +85,7 @@ SOURCES = {
     "LibSVMIter": lambda d: (mx.io.LibSVMIter(data_libsvm=svm_file(d), data_shape=(ROWS,), batch_size=5),),
     "ImageRecordIter": lambda d: (
         mx.io.ImageRecordIter(
-            path_imgrec=rec_file(d), data_shape=(1, 1, ROWS), batch_size=5, prefetch_buffer=1, verbose=False
+            path_imgrec=rec_file(d), data_shape=(1, 1, ROWS), batch_size=5, verbose=False
         ),
     ),
     "list of tuples": lambda d: ([(ONE_HOT[at : at + 5], ZEROS[at : at + 5]) for at in range(0, ROWS, 5)],),
@@ -105,7 +105,7 @@ SOURCES = {
 @pytest.mark.parametrize("kind", SOURCES)
 def test_each_row_once_through_deaths_and_a_resume(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(arrays, "MOST_SHIPPED_MAP_BYTES", 0)
-    options = {"num_epoch": 3, "batch_size": 5, "layout": "rowmajor", "epoch_size": 5 if kind == "endless" else None}
+    options = {"num_epoch": 3, "batch_size": 5, "layout": "rowmajor", "epoch_size": 21 if kind == "endless" else None}
 
     def fit(cluster, workers, *callbacks):
         trainer = cluster.trainer(counter(), workers=workers, checkpoint=tmp_path / "run", **nets.counting)
@@ -113,21 +113,21 @@ def test_each_row_once_through_deaths_and_a_resume(kind, tmp_path, monkeypatch):
 
     cluster = Cluster([2, 1])
     faults = at_step(2, lambda: cluster.board.crash("worker-0")), at_step(4, lambda: cluster.board.crash("server-1"))
-    first = fit(cluster, 3, *faults, at_step(7, lambda: False))
+    first = fit(cluster, 3, *faults, at_step(23, lambda: False))
     assert len(nets.of_kind(first.events, raymx.events.MemberLost)) == 2
-    assert sorted(nets.uses(first.model)) == [1] * 13 + [2] * 10
+    assert sorted(nets.uses(first.model)) == [1] * 93 + [2] * 10
     result = fit(Cluster([2]), 2)
-    assert (nets.uses(result.model), result.steps) == ([3] * ROWS, 15)
+    assert (nets.uses(result.model), result.steps) == ([3] * ROWS, 63)
     if kind != "endless":
         model = raymx.Model(counter(), arg_params={"uses_weight": mx.nd.arange(ROWS).reshape(1, -1)})
         for judge in (model, local(model, 3)):
-            assert judge.score(*SOURCES[kind](tmp_path), batch_size=4, layout="rowmajor") == {"loss": -11}
+            assert judge.score(*SOURCES[kind](tmp_path), batch_size=4, layout="rowmajor") == {"loss": -51}
             assert judge.predict(SOURCES[kind](tmp_path)[0], batch_size=4, layout="rowmajor").ravel().tolist() == [
                 -row for row in range(ROWS)
             ]
 
 
-@pytest.mark.parametrize(("handle", "uses"), [("discard", [5] * 20 + [0] * 3), ("roll_over", [5] * ROWS)])
+@pytest.mark.parametrize(("handle", "uses"), [("discard", [5] * 100 + [0] * 3), ("roll_over", [5] * ROWS)])
 def test_an_iterators_rows_are_those_that_it_yields(handle, uses):
     iterator = mx.io.NDArrayIter(ONE_HOT, ZEROS, 5, last_batch_handle=handle)
     assert nets.uses(local(counter(), **nets.counting).fit(iterator, num_epoch=5).model) == uses
@@ -259,8 +259,8 @@ def test_california_housing_has_a_blank_and_a_text_column(shared):
 
 def test_a_stop_loses_none_of_a_generators_batches(tmp_path):
     trainer, batches = local(counter(), checkpoint=tmp_path, **nets.counting), endless()
-    trainer.fit(batches, num_epoch=1, epoch_size=5, callbacks=at_step(2, trainer.stop))
-    assert nets.uses(trainer.fit(batches, num_epoch=1, epoch_size=5).model) == [1] * ROWS
+    trainer.fit(batches, num_epoch=1, epoch_size=21, callbacks=at_step(2, trainer.stop))
+    assert nets.uses(trainer.fit(batches, num_epoch=1, epoch_size=21).model) == [1] * ROWS
 
 
 def test_iterators_of_bare_arrays_and_ones_that_reuse_their_buffer():
@@ -282,3 +282,8 @@ def test_a_trained_model_keeps_its_columns_and_classes():
     assert again.history[0]["train-accuracy"] == model.score(*rest)["accuracy"] > 0.9
     with pytest.raises(raymx.InputError, match="this loss does not take those"):
         local(mx.sym.LinearRegressionOutput(nets.logits(classes=1), name="out")).fit(frame, names)
+
+
+def test_a_csv_iter_so_short_that_it_is_read_round_before_each_reset(tmp_path):
+    batches = mx.io.CSVIter(data_csv=csv_file(tmp_path, ONE_HOT), data_shape=(ROWS,), batch_size=40)
+    assert nets.uses(local(counter(), **nets.counting).fit(batches, num_epoch=10).model) == [10] * ROWS

@@ -10,6 +10,7 @@ import pytest
 import raymx
 from raymx import events
 from raymx import messages as m
+from raymx.plan import overlap
 from raymx.roles import keeper
 from tests.support import nets
 from tests.support.nets import at_step, blobs, local, of_kind
@@ -67,7 +68,7 @@ def strike(cluster, dice):
 
 
 @functools.cache
-def deliveries(slots, count, slices, servers):
+def deliveries(slots, count, slices, servers, least_shard_values):
     """How many messages a calm run has, so that a fault can fall on any of them."""
     cluster, seen = Cluster(slots), []
     cluster.board.watch = lambda to, packet: seen.append(type(packet.message))
@@ -86,12 +87,13 @@ def test_random_fault_schedules_change_no_bit(seeds, monkeypatch):
     for seed in seeds:
         dice = random.Random(seed)
         monkeypatch.setattr(keeper.Keeper, "is_due", lambda self, dice=dice: dice.random() < 0.25)
+        monkeypatch.setattr(overlap, "LEAST_SHARD_VALUES", least := (1 << 18, 64)[seed % 2])
         slots, (count, slices) = (
             dice.choice([(5,), (2, 2, 1), (0, 3, 2), (1, 1, 1, 1, 1)]),
             dice.choice([(4, 4), (3, 5), (5, 5)]),
         )
         servers, cluster, fired = dice.choice([None, None, 1, 3]), Cluster(slots, seed), []
-        first = dice.randrange(deliveries(slots, count, slices, servers) * 9 // 10)
+        first = dice.randrange(deliveries(slots, count, slices, servers, least) * 9 // 10)
         for moment in [first, *(first + dice.choice([1, 3, 10, 30, 60]) for _ in range(dice.randint(0, 2)))]:
             counter = itertools.count()
             fired.append(

@@ -196,8 +196,9 @@ def cluster():
 
 
 @pytest.mark.slow
-def test_nodes_die_drain_and_join(cluster):
-    """Scenarios 17 and 18, and a drain notice."""
+def test_nodes_die_drain_and_join(cluster, monkeypatch):
+    """Scenarios 17 and 18, and a drain notice, with shards that travel during the passes."""
+    monkeypatch.setattr("raymx.plan.overlap.LEAST_SHARD_VALUES", 64)
     doomed = cluster.add_node(num_cpus=1, **SMALL)
     nodes = []
     with on_ray(nets.touchy(), raymx.Workers((2, 3), slices=3, timeout_s=4), optimizer="adam") as trainer:

@@ -56,7 +56,9 @@ class LocalFleet:
 
     def spawn(self, name: str, role: Role, node_id: str) -> None:
         net = self.board.connect(Peer(name, node_id))
-        self.board.handlers[name] = (Worker if role == "worker" else Server)(net, _Shelf(self._shared)).handle
+        shelf = _Shelf(self._shared)
+        member = Worker(net, shelf, shares_engine=True) if role == "worker" else Server(net, shelf)
+        self.board.handlers[name] = member.handle
         net.send(COORDINATOR, Hello(net.peer, os.getpid()))
 
     def kill(self, name: str) -> None:

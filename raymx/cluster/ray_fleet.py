@@ -131,8 +131,15 @@ class RayFleet:
             del self._endings[old]
         return actor
 
+    def _may_span_nodes(self) -> bool:
+        slots = [node.slots for node in self._nodes if node.slots]
+        return self._most > max(slots, default=0) if self._most else len(slots) > 1
+
     def spawn(self, name: str, role: Role, node_id: str) -> None:
-        posting = self.posting(name, _ROLES[role], listens=role == "server")
+        overlaps = role == "worker" and self._may_span_nodes()
+        posting = self.posting(name, _ROLES[role], listens=role == "server", overlaps=overlaps)
+        if overlaps and self._workers.device == "cpu":  # Operators run in bulk wait, and finish, all together.
+            posting.environment.setdefault("MXNET_EXEC_BULK_EXEC_TRAIN", "0")
         actor = self.start(name, role, node_id, Host, posting, threads=2)
         actor.shelve.remote({key: ref for key, (reader, ref) in self._shared.items() if reader == role})
 

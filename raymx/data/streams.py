@@ -122,7 +122,19 @@ def _from_the_first_row(iterator: Any) -> Iterator[Any]:
         first = next(iterator, None)
         if first is None or first.index is None or not 0 < first.index[0] < iterator.batch_size:
             break
-    return itertools.chain([first] if first else [], iterator)
+    return _padded_at_the_end_only(itertools.chain([first] if first else [], iterator))
+
+
+def _padded_at_the_end_only(batches: Iterator[Any]) -> Iterator[Any]:
+    """ImageRecordIter recycles its batches, and one that was once the last of a pass keeps that `pad` for good."""
+    copies = (
+        mx.io.DataBatch([each.copy() for each in batch.data], [each.copy() for each in batch.label], batch.pad)
+        for batch in batches
+    )
+    for batch, following in itertools.pairwise(itertools.chain(copies, [None])):
+        assert batch
+        batch.pad = 0 if following else batch.pad
+        yield batch
 
 
 class RayDataStream(Stream):

@@ -14,6 +14,7 @@ if "MXNET_ENGINE_TYPE" in os.environ:  # As in our actors. The engine then annou
         mx.nd.waitall()
 
 HOST = mx.cpu(0)
+IS_THREADED = os.environ.get("MXNET_ENGINE_TYPE") != "NaiveEngine"
 mx.nd.ndarray.DLDataType.TYPE_MAP.setdefault("int8", (0, 8, 1))  # from_numpy lacks only the table entry.
 
 
@@ -45,7 +46,7 @@ class Staged:
             self._path.append(mx.nd.zeros(host.shape, mx.cpu_pinned(0), dtype=host.dtype))
         if ctx != HOST or private:
             self._path.append(mx.nd.zeros(host.shape, ctx, dtype=host.dtype))
-        self.nd = self._path[-1]
+        self.source, self.nd = self._path[0], self._path[-1]
         self.copies = len(self._path) > 1
 
     def upload(self) -> None:
@@ -53,6 +54,6 @@ class Staged:
             source.copyto(target)
 
     def download(self) -> None:
-        """Start the copy. `host` holds it after `mx.nd.waitall()`."""
+        """Start the copy. `host` holds it once `source` can be read."""
         for source, target in zip(self._path[::-1], self._path[-2::-1]):
             source.copyto(target)

@@ -1,13 +1,16 @@
 """The NDArrays of a training pass, tied to the flat buffers of weights and gradients."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
+from functools import partial
 
 import mxnet as mx
 import numpy as np
 
-from raymx.engine import quirks
+from raymx.engine import gate, quirks
 from raymx.engine.arrays import HOST, Staged
 from raymx.engine.gradients import Rows
+from raymx.engine.program import Handovers, Late
 from raymx.plan.layout import Layout, Tensor
 
 
@@ -23,24 +26,22 @@ class Binding:
         private: Callable[[Tensor], bool],
     ) -> None:
         self._layout, self._flat = layout, gradient
-        self._copied: list[Staged] = []
-        self._mirrored: list[tuple[np.ndarray, np.ndarray]] = []
+        self._copied: dict[int, Staged] = {}
+        self._mirrored: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._aux: list[tuple[Staged, np.ndarray, np.ndarray]] = []
-        self._fetched: list[tuple[Staged, np.ndarray]] = []
+        self._fetched: dict[int, tuple[Staged, np.ndarray]] = {}
         self.values, self.gradients = [], {}
         for key, (tensor, shared) in enumerate(zip(layout.tensors, layout.values(weights))):
             ctx = place(tensor)
             if tensor.kind == "aux":
                 staged = Staged(shared.copy(), ctx)
-                self._mirrored.append((start := shared.copy(), shared))
+                self._mirrored[key] = (start := shared.copy(), shared)
                 self._aux.append((staged, start, layout.gradient(gradient, key)))
-            elif (
-                private(tensor) and ctx == HOST and shared.ndim < 2
-            ):  # NumPy copies sooner, and no vector is reordered.
-                staged = Staged(shared.copy(), ctx)
-                self._mirrored.append((staged.host, shared))
+            elif private(tensor) and ctx == HOST and shared.ndim < 2:
+                staged = Staged(shared.copy(), ctx)  # NumPy copies sooner, and no vector is reordered.
+                self._mirrored[key] = (staged.host, shared)
             elif (staged := Staged(shared, ctx, private=private(tensor))).copies:
-                self._copied.append(staged)
+                self._copied[key] = staged
             self.values.append(staged.nd)
             if tensor.kind == "sparse":
                 self.gradients[key] = mx.nd.sparse.zeros("row_sparse", tensor.shape, ctx, dtype=tensor.dtype)
@@ -49,14 +50,27 @@ class Binding:
                 staged = Staged(target if target.dtype == tensor.dtype else np.zeros_like(shared), ctx)
                 self.gradients[key] = staged.nd
                 if staged.copies or staged.host is not target:
-                    self._fetched.append((staged, target))
+                    self._fetched[key] = (staged, target)
         self._sparse = layout.keys("sparse")
 
     def refresh(self) -> None:
-        for staged in self._copied:
+        for staged in self._copied.values():
             staged.upload()
-        for own, shared in self._mirrored:
+        for own, shared in self._mirrored.values():
             np.copyto(own, shared)
+
+    def refresh_as_they_come(self, late: Late) -> list[Callable[[], None]]:
+        """Until its function is called, a group of tensors holds back every operator that reads one of them."""
+        arrivals: list[Future[None]] = [Future() for _ in late]
+        for keys, arrival in zip(late, arrivals):
+            arrival.add_done_callback(partial(self._mirror, keys))
+            gate.hold_until([self._copied[k].source if k in self._copied else self.values[k] for k in keys], arrival)
+        self.refresh()
+        return [partial(arrival.set_result, None) for arrival in arrivals]
+
+    def _mirror(self, keys: Sequence[int], arrival: object) -> None:
+        for key in self._mirrored.keys() & keys:
+            np.copyto(*self._mirrored[key])
 
     def begin_slice(self) -> None:
         """Every slice starts from the same aux states."""
@@ -64,25 +78,40 @@ class Binding:
             np.copyto(staged.host, start)
             staged.upload()
 
-    def end_slice(self, share: float, idle: Collection[int]) -> dict[int, Rows]:
+    def end_slice(self, share: float, idle: Collection[int], early: Handovers) -> dict[int, Rows]:
         """Wait for the pass, complete the flat gradient, and give the row-sparse ones."""
-        if self._aux:
-            mx.nd.waitall()  # BatchNorm's backward pass writes aux states without telling the engine.
-        for staged in [each[0] for each in self._aux] + [each[0] for each in self._fetched]:
+        for staged, _ in self._fetched.values():
             staged.download()
+        done: set[int] = set()  # Once handed over, a gradient must not be written again.
+        for keys, hand_over in early:
+            for key in set(keys) - done:
+                (self._fetched[key][0].source if key in self._fetched else self.gradients[key]).wait_to_read()
+                self._complete(key, idle)
+            done.update(keys)
+            hand_over()
         mx.nd.waitall()
-        for staged, start, change in self._aux:
-            np.subtract(staged.host, start, out=change)
-            change *= share
-        for staged, target in self._fetched:
-            if staged.host is not target:
-                np.copyto(target, staged.host)
-        for key in idle:
-            if key not in self._sparse:  # It still holds an earlier slice's gradient.
-                self._layout.gradient(self._flat, key).fill(0)
+        for key in {*self._fetched, *idle} - done:
+            self._complete(key, idle)
+        if self._aux:
+            self._measure_aux(share)
         sparse = {}
         for key in self._sparse:
             ids, values = quirks.rows_of(self.gradients[key])
             kept = 0 if key in idle else len(ids)
             sparse[key] = Rows(ids[:kept], values[:kept].astype(self._flat.dtype, copy=False))
         return sparse
+
+    def _complete(self, key: int, idle: Collection[int]) -> None:
+        if key in idle and key not in self._sparse:  # It still holds an earlier slice's gradient.
+            self._layout.gradient(self._flat, key).fill(0)
+        elif key in self._fetched and (pair := self._fetched[key])[0].host is not pair[1]:
+            np.copyto(pair[1], pair[0].host)
+
+    def _measure_aux(self, share: float) -> None:
+        """Only when the pass is over: BatchNorm's backward pass writes aux states without telling the engine."""
+        for staged, _, _ in self._aux:
+            staged.download()
+        mx.nd.waitall()
+        for staged, start, change in self._aux:
+            np.subtract(staged.host, start, out=change)
+            change *= share

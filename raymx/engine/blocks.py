@@ -1,7 +1,7 @@
 """Running a Gluon Block under autograd."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from raymx.engine import quirks
 from raymx.engine.arrays import to_ndarray
 from raymx.engine.binding import Binding
 from raymx.engine.graph import Graph
-from raymx.engine.program import Device, Outcome, Predictor, Program, Runner, as_list
+from raymx.engine.program import Device, Handovers, Late, Outcome, Predictor, Program, Runner, as_list
 from raymx.seeding import seeded
 
 
@@ -95,7 +95,12 @@ class BlockRunner:
             quirks.adopt(parameter, self._binding.values[key], self._binding.gradients.get(key))
         self.refresh = self._binding.refresh
 
-    def run(self, batch: Batch, seed: int, share: float, scales: Sequence[float], monitor: Any = None) -> Outcome:
+    def begin(self, batch: Batch, seed: int, scales: Sequence[float], late: Late) -> list[Callable[[], None]]:
+        return []  # A Block's own code may read any value.
+
+    def run(
+        self, batch: Batch, seed: int, share: float, scales: Sequence[float], monitor: Any = None, early: Handovers = ()
+    ) -> Outcome:
         program, binding = self._program, self._binding
         binding.begin_slice()
         with program.custom_op_errors(), seeded(seed if program.may_draw else None):
@@ -104,7 +109,7 @@ class BlockRunner:
             head = None if scales[0] == 1 else mx.nd.ones_like(losses) * scales[0]
             losses.backward(head, train_mode=not program.calm)
             idle = frozenset(key for key in binding.gradients if not quirks.take_freshness(binding.values[key]))
-            sparse = binding.end_slice(share, idle)
+            sparse = binding.end_slice(share, idle, early)
         return Outcome([output.asnumpy() for output in outputs], losses.asnumpy(), sparse, idle)
 
     def count(self, batch: Batch, seed: int) -> list[float]:

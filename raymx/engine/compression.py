@@ -73,7 +73,7 @@ class Half:
 
     name = "fp16"
     parts = 2  # Arrays on the wire for each one encoded.
-    adds_before_sending = True
+    quantizes = False
 
     def quantize(self, values: Array, residual: Array) -> None:
         pass
@@ -94,7 +94,7 @@ class TwoBit:
 
     name = "2bit"
     parts = 1
-    adds_before_sending = False  # A sum of quantized values no longer fits two bits.
+    quantizes = True  # On each worker. A sum of such values no longer fits two bits, so they travel one by one.
 
     def __init__(self, threshold: float) -> None:
         self.threshold = threshold

@@ -3,7 +3,7 @@
 import contextlib
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -16,6 +16,8 @@ from raymx.plan.layout import Layout
 
 # How a slice's gradient joins the others': as it is, times its share of the rows, or of the valid labels.
 Weighting = Literal["sum", "rows", "valid"]
+Late = Sequence[Sequence[int]]  # Groups of keys whose weights are yet to come.
+Handovers = Sequence[tuple[Sequence[int], Callable[[], None]]]  # Keys, and what to call once their gradients are there.
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,16 @@ class Runner(Protocol):
     def refresh(self) -> None:
         """The weights have changed."""
 
-    def run(self, batch: Batch, seed: int, share: float, scales: Sequence[float], monitor: Any = None) -> Outcome:
+    def run(
+        self, batch: Batch, seed: int, share: float, scales: Sequence[float], monitor: Any = None, early: Handovers = ()
+    ) -> Outcome:
         """Forward and backward. `scales` has one factor for each of the program's `weightings`."""
+
+    def begin(self, batch: Batch, seed: int, scales: Sequence[float], late: Late) -> list[Callable[[], None]]:
+        """In place of `refresh`, start the pass that the next `run` is for. Gives a way to let each group in.
+
+        Gives nothing, and does nothing, if the pass might make this thread wait.
+        """
 
     def count(self, batch: Batch, seed: int) -> list[float]:
         """The valid labels of each loss layer whose weighting is "valid"."""

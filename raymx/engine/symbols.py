@@ -13,7 +13,7 @@ from raymx.engine.arrays import Staged, to_ndarray
 from raymx.engine.binding import Binding
 from raymx.engine.chatter import hushed
 from raymx.engine.graph import Graph, scale_name
-from raymx.engine.program import Device, Outcome, Predictor, Program, Runner
+from raymx.engine.program import Device, Handovers, Late, Outcome, Predictor, Program, Runner
 from raymx.errors import InputError, gist, listing
 from raymx.seeding import seeded
 
@@ -182,7 +182,13 @@ class SymbolRunner:
         names = [tensor.name for tensor in program.layout.tensors]
         executors.values = dict(zip(names, self._binding.values))
         executors.gradients = {names[key]: array for key, array in self._binding.gradients.items()}
-        self.refresh = self._binding.refresh
+        # Control flow and shapes that depend on values make `forward` wait. These operators have neither.
+        self._never_waits = program.loss is None and program.sym_gen is None and Graph(program.symbol).is_row_by_row()
+        self._begun: Bound | None = None
+
+    def refresh(self) -> None:
+        self._begun = None
+        self._binding.refresh()
 
     def _for_training(self, graph: Graph) -> None:
         if self._program.loss is None:
@@ -196,27 +202,49 @@ class SymbolRunner:
     def _for_counting(self, graph: Graph) -> None:
         graph.output_valid_counts([head for head, each in enumerate(self._program.weightings) if each == "valid"])
 
-    def run(self, batch: Batch, seed: int, share: float, scales: Sequence[float], monitor: Any = None) -> Outcome:
-        bound = self._executors.loaded("monitor" if monitor else "train", batch, self._for_training)
-        executor, losses = bound.executor, None
+    def begin(self, batch: Batch, seed: int, scales: Sequence[float], late: Late) -> list[Callable[[], None]]:
+        if not self._never_waits:
+            return []
+        bound = self._executors.loaded("train", batch, self._for_training)
+        with seeded(seed if bound.may_draw else None):
+            openers = self._binding.refresh_as_they_come(late)
+            try:
+                self._launch(bound, batch, scales)
+            except BaseException:
+                for opener in openers:  # Or every later wait would be for ever.
+                    opener()
+                raise
+        self._begun = bound
+        return openers
+
+    def run(
+        self, batch: Batch, seed: int, share: float, scales: Sequence[float], monitor: Any = None, early: Handovers = ()
+    ) -> Outcome:
+        begun, self._begun = self._begun, None
+        bound = begun or self._executors.loaded("monitor" if monitor else "train", batch, self._for_training)
+        if monitor:
+            monitor.exes.clear()
+            monitor.install(bound.executor)
+            monitor.tic()
+        with self._program.custom_op_errors(), seeded(seed if bound.may_draw and not begun else None):
+            losses = None if begun else self._launch(bound, batch, scales)
+            sparse = self._binding.end_slice(share, bound.idle, early)
+        lines = [(name, text) for _, name, text in monitor.toc()] if monitor else ()
+        outputs = [output.asnumpy() for output in bound.executor.outputs]
+        return Outcome(outputs, None if losses is None else losses.asnumpy(), sparse, bound.idle, lines)
+
+    def _launch(self, bound: Bound, batch: Batch, scales: Sequence[float]) -> Any:
+        """Queue both passes. Gives the values of the loss function, if there is one."""
         self._binding.begin_slice()
         for head, array in bound.scales.items():
             array[:] = scales[head]
-        if monitor:
-            monitor.exes.clear()
-            monitor.install(executor)
-            monitor.tic()
-        with self._program.custom_op_errors(), seeded(seed if bound.may_draw else None):
-            executor.forward(is_train=True)
-            if self._program.loss is None:
-                executor.backward()
-            else:
-                losses = self._backward_from_loss(executor, batch, scales[0])
-            sparse = self._binding.end_slice(share, bound.idle)
-        lines = [(name, text) for _, name, text in monitor.toc()] if monitor else ()
-        return Outcome([output.asnumpy() for output in executor.outputs], losses, sparse, bound.idle, lines)
+        bound.executor.forward(is_train=True)
+        if self._program.loss is not None:
+            return self._backward_from_loss(bound.executor, batch, scales[0])
+        bound.executor.backward()
+        return None
 
-    def _backward_from_loss(self, executor: Any, batch: Batch, scale: float) -> np.ndarray:
+    def _backward_from_loss(self, executor: Any, batch: Batch, scale: float) -> Any:
         outputs = [output.copy() for output in executor.outputs]
         for output in outputs:
             output.attach_grad()
@@ -224,7 +252,7 @@ class SymbolRunner:
             losses = self._executors.losses(outputs, batch)
         losses.backward(mx.nd.ones_like(losses) * scale)
         executor.backward([output.grad for output in outputs])
-        return losses.asnumpy()
+        return losses
 
     def count(self, batch: Batch, seed: int) -> list[float]:
         """Its executor is bound with gradients too: without them, MXNet would keep the first weights it saw."""

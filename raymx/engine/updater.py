@@ -1,6 +1,6 @@
 """Applies the optimizer to one shard, and owns that shard's optimizer state."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -115,8 +115,7 @@ class ShardUpdater:
                 first, state = fused[chunk.key, chunk.slot]
                 state[chunk.start - first : chunk.start - first + len(array)] = array
         if self._mx:
-            saved = Snapshot(0, [])
-            saved.add(holdings, arrays)
+            saved = Snapshot.of(holdings, arrays)
             for key, form in saved.forms.items():
                 slots = saved.arrays.get(key, {})
                 leaves = [slots[slot].whole() for slot in sorted(slots) if slot]
@@ -129,6 +128,14 @@ class ShardUpdater:
             if code not in (IDLE, ADD_CHANGE)
             for slot, state in enumerate(self._states, 1)
         ]
+
+
+def export_all(updaters: Iterable[ShardUpdater]) -> tuple[Holdings, list[np.ndarray]]:
+    """Several shards as one share of a snapshot."""
+    holdings, arrays = zip(*(updater.export() for updater in updaters))
+    chunks = [chunk for each in holdings for chunk in each.chunks]
+    forms = {key: form for each in holdings for key, form in each.forms.items()}
+    return Holdings(chunks, forms, holdings[0].counts), [array for some in arrays for array in some]
 
 
 def warm_up(dtype: str, recipe: Recipe) -> None:

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from raymx.engine import quirks
+from raymx.engine import gate, quirks
 from raymx.engine.arrays import view
-from raymx.kvstore import gate
 from raymx.kvstore import messages as k
 from raymx.kvstore.client import Client
 from raymx.wire.packet import Packet

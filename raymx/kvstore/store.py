@@ -21,7 +21,7 @@ from raymx.errors import InputError, suggest
 from raymx.kvstore import messages as k
 from raymx.kvstore.client import Client
 from raymx.kvstore.entry import Entry
-from raymx.kvstore.gate import StoreError, error_of
+from raymx.kvstore.failures import StoreError, error_of
 from raymx.messages import COORDINATOR
 from raymx.settings import two_bit_threshold
 from raymx.wire.packet import Packet, disclose, enclose

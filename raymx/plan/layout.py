@@ -81,7 +81,7 @@ class Layout:
 
 
 class Shard:
-    """The pieces that one server owns. Their gradients are one run of the flat array, `span`."""
+    """Pieces that one server owns, and that travel together. Their gradients are one run of the flat array, `span`."""
 
     def __init__(self, layout: Layout, pieces: Sequence[Piece]) -> None:
         self.pieces = list(pieces)
@@ -95,10 +95,10 @@ class Shard:
         self.dense_size = max(0, min(stop, layout.dense_size) - self.span.start)
 
 
-def cut_shards(layout: Layout, servers: int, split: Split) -> list[Shard]:
+def cut_shards(layout: Layout, count: int, split: Split) -> list[Shard]:
     """Even shards, as far as the optimizer lets tensors be cut and parted."""
-    pieces: list[list[Piece]] = [[] for _ in range(servers)]
-    owners = 1 if split == "never" else servers
+    pieces: list[list[Piece]] = [[] for _ in range(count)]
+    owners = 1 if split == "never" else count
     moving = layout.keys("dense", "aux")
     quota, done = sum(layout.tensors[key].size for key in moving) / owners, 0
     for key in moving:

@@ -46,7 +46,7 @@ class ProgressBar:
             self._per_epoch = self._nbatch + 1  # An iterator's length shows at the end of its first pass.
         elif isinstance(event, events.StepDone):
             self._rows, self._nbatch = self._rows + event.rows, event.nbatch
-            if (now := time.monotonic()) - self._drawn_at >= _REFRESH_S:
+            if (now := time.monotonic()) - self._drawn_at >= _REFRESH_S or event.nbatch == 0:
                 self._draw(event, self._rows / (now - self._drawn_at))
                 self._drawn_at, self._rows = now, 0
 

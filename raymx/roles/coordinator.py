@@ -16,6 +16,7 @@ import msgspec
 from raymx import events
 from raymx import messages as m
 from raymx.engine.program import valid_shares
+from raymx.plan import overlap
 from raymx.plan.layout import cut_shards
 from raymx.plan.rows import derive_seed
 from raymx.roles.crew import Crew, Disrupted
@@ -167,15 +168,24 @@ class Coordinator:
         if restoring := roster.lineup.servers != self._holders:
             self.keeper.abandon()
             self._holders, self._held = roster.lineup.servers, self.keeper.latest.step
-        shards = cut_shards(self._job.server.layout, len(self._holders), self._job.server.recipe.split)
-        crew.open(self._held, lambda at: self.keeper.latest.share(shards[at].pieces) if restoring else (None, []))
-        crew.dismiss(crew.lineup.servers)
-        crew.attach()
+        self._open_generation(restoring)
         self.dealer.seat(crew.lineup.workers, len(roster.starting("worker")))
         while self._held < self.step:
             self._replay(self.keeper.after(self._held))
         crew.is_whole, replayed, self._replayed = True, self._replayed, 0
         crew.announce(replayed)
+
+    def _open_generation(self, restoring: bool) -> None:
+        layout, split, servers = self._job.server.layout, self._job.server.recipe.split, len(self._holders)
+        shards = cut_shards(layout, overlap.count_shards(layout, servers, split), split)
+
+        def share(server: int) -> tuple[m.Holdings | None, list[Any]]:
+            pieces = [piece for shard in shards[server::servers] for piece in shard.pieces]
+            return self.keeper.latest.share(pieces) if restoring else (None, [])
+
+        self.crew.open(self._held, len(shards), share)
+        self.crew.dismiss(self.crew.lineup.servers)
+        self.crew.attach(len(shards) if overlap.pays(layout, servers) and not self._job.worker.is_async else 1)
 
     def _replay(self, logged: Logged) -> None:
         attempt = Attempt(logged.work, logged.cuts)

@@ -154,7 +154,7 @@ class Crew:
             f"{len(self.roster.starting('worker'))} starting, and the cluster's {len(nodes)} node(s) can hold {room}"
         )
 
-    def open(self, step: int, share: Callable[[int], tuple[m.Holdings | None, list[Any]]]) -> None:
+    def open(self, step: int, shards: int, share: Callable[[int], tuple[m.Holdings | None, list[Any]]]) -> None:
         """Tell the servers of a new generation. `share(index)` is what each is to restore, if anything."""
         self._formed_from = workers, servers = self.roster.lineup
         self.roster.generation += 1
@@ -173,14 +173,14 @@ class Crew:
         for index, server in enumerate(servers):
             holdings, arrays = share(index)
             threads = max(1, int(guests[server.name] * self.roster.workers.cpus))  # Its workers idle meanwhile.
-            self.net.send(server.name, m.Serve(self.roster.generation, step, peers, threads, holdings), arrays)
+            self.net.send(server.name, m.Serve(self.roster.generation, step, peers, shards, threads, holdings), arrays)
 
-    def attach(self) -> None:
+    def attach(self, shards: int) -> None:
         """Only when every server has applied the last commit may a worker reuse the buffer that it was made from."""
         self.wait(lambda: not self._unready, "the servers to take up their shards")
         peers = {server.name: server.peer for server in self.lineup.servers if server.peer}
         for worker in self.lineup.workers:
-            self.net.send(worker.name, m.Attach(self.roster.generation, peers[self.homes[worker.name]]))
+            self.net.send(worker.name, m.Attach(self.roster.generation, peers[self.homes[worker.name]], shards))
 
     def dismiss(self, staying: tuple[Entry, ...]) -> None:
         self._news += [(entry, entry.leaving) for entry in self.roster.dismiss(staying)]

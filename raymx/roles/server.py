@@ -1,43 +1,28 @@
-"""A parameter server: it owns one shard, and is its node's gateway to the others.
+"""A parameter server: it owns some of the shards, and is its node's gateway to the other servers.
 
 It keeps a copy of all the weights, which its workers read, and adds up their gradients before it sends the other
 servers their shards of them. So a node's link carries the model once each way, however many workers the node has.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from raymx import messages as m
 from raymx.engine.gradients import Part, sparse_from_arrays
-from raymx.engine.summing import Sum, Sweeper, subtree_sums
-from raymx.engine.updater import ShardUpdater, warm_up
+from raymx.engine.summing import Sweeper, subtree_sums
+from raymx.engine.updater import ShardUpdater, export_all, warm_up
 from raymx.messages import COORDINATOR
-from raymx.plan.layout import Shard
+from raymx.plan.overlap import frames_the_pass
+from raymx.roles.gathering import Gathering
 from raymx.roles.job import ServerJob, Shelf
 from raymx.roles.member import Member
 from raymx.roles.transit import Transit
+from raymx.snapshot import Snapshot
 from raymx.wire.packet import Network, Packet
 from raymx.wire.segment import Segment
-
-
-@dataclass
-class _Gathering:
-    """The gradients of one attempt at a step."""
-
-    pushed: list[Part] = field(default_factory=list)  # By our own workers, for every shard.
-    parts: list[Part] = field(default_factory=list)  # For our shard, from anywhere.
-    total: Sum | None = None
-
-
-def _covered(parts: Sequence[Part]) -> int:
-    return sum(part.span[1] - part.span[0] for part in parts)
-
-
-def _cut(part: Part, shard: Shard) -> Part:
-    return Part(part.span, part.flat[shard.span], {key: part.sparse[key] for key in shard.sparse})
 
 
 class Server(Member):
@@ -56,47 +41,56 @@ class Server(Member):
         net.landing = self._landing
         self._servers: list[str] = []
         self._early: list[Packet] = []  # Updates of a generation that the coordinator has not told us of yet.
-        self._begin([])
+        self._begin([], 0)
 
     def load(self, job: int) -> None:
-        self._begin([])
+        self._begin([], 0)
         self._job: ServerJob = self.shelf.get(job)
         self._weights = Segment.create(self._job.layout.nbytes)
         self._transit = Transit(self._job.layout, self._job.recipe.split, self._job.compression)
         self._transit.use(self._weights.bytes)
-        self._updater: ShardUpdater = None  # type: ignore[assignment]  # Until the first generation restores a shard.
+        self._updaters: dict[int, ShardUpdater] = {}  # By shard, in the order in which a pass needs them.
         warm_up(self._job.layout.gradient_dtype, self._job.recipe)
 
-    def _begin(self, servers: list[str]) -> None:
+    def _begin(self, servers: list[str], shards: int) -> None:
         """Forget all that belongs to a generation."""
         self.net.abandon_landings()
         self.net.drop(set(self._servers) - set(servers) if servers else ())
         self._servers = servers or self._servers
-        self._steps = [-1] * len(servers)  # For each shard, the step that our copy of it is from.
+        self._steps = [-1] * shards  # For each shard, the step that our copy of it is from.
         self._published = -1
         self._workers: dict[str, list[np.ndarray]] = {}  # With the gradient buffers of those on our node.
-        self._gatherings: dict[int, _Gathering] = {}
+        self._far_workers: list[str] = []
+        self._eager_workers: list[str] = []
+        self._gatherings: dict[int, Gathering] = defaultdict(Gathering)
         self._sweepers: dict[int, Sweeper] = {}
         self._busy_s = 0.0
 
     def _on_serve(self, message: m.Serve, packet: Packet) -> None:
         self.generation, self._threads = message.generation, message.threads
-        self._begin([peer.name for peer in message.servers])
+        self._begin([peer.name for peer in message.servers], message.shards)
         for peer in message.servers:
             self.net.introduce(peer)
-        self._index = self._servers.index(self.net.peer.name)
-        self._shards = self._transit.shards(len(self._servers))
+        place, count = self._servers.index(self.net.peer.name), len(self._servers)
+        # Each server starts with a different peer, so that no link is everyone's first, and ends with itself.
+        self._peers = self._servers[place + 1 :] + self._servers[:place]
+        self._turns = sorted(range(message.shards), key=lambda at: (at - place - 1) % count)
+        self._shards = self._transit.shards(message.shards)
         if message.restore:
-            del self._updater
-            self._updater = ShardUpdater(
-                self._job.layout, self._shards[self._index], self._job.recipe, self._weights.bytes
-            )
-            self._updater.restore(message.restore, packet.arrays)
-        self._updater.sweeper.use_threads(message.threads)
-        self._announce(message.step, whole=True, changed={})
+            self._restore(range(place, message.shards, count), Snapshot.of(message.restore, packet.arrays))
+        for at, updater in self._updaters.items():
+            updater.sweeper.use_threads(message.threads)
+            self._announce(m.Update(self.generation, message.step, at, message.shards, whole=True), {})
+        self._release()
         early, self._early = self._early, []
         for each in early:
             self._on_update(each.message, each)
+
+    def _restore(self, owned: range, state: Snapshot) -> None:
+        self._updaters, job = {}, self._job
+        for at in sorted(owned, key=lambda at: not frames_the_pass(job.layout, self._shards[at])):
+            self._updaters[at] = ShardUpdater(job.layout, self._shards[at], job.recipe, self._weights.bytes)
+            self._updaters[at].restore(*state.share(self._shards[at].pieces))
 
     def _on_pull(self, message: m.Pull, packet: Packet) -> None:
         if message.generation != self.generation:
@@ -104,87 +98,87 @@ class Server(Member):
         worker, near = packet.sender, self.net.is_near(packet.sender)
         self._workers[worker] = []
         if not near:
+            self._far_workers.append(worker)
             everything = m.Update(self.generation, self._published, 0, 1, whole=True)
             self.net.send(worker, everything, self._transit.pack_update(everything, {}))
+        elif message.eager:
+            self._eager_workers.append(worker)
         self.net.send(worker, m.Weights(self.generation, self._published), segments=[self._weights] * near)
+
+    # Gradients.
 
     def _on_push(self, message: m.Push, packet: Packet) -> None:
         if message.generation != self.generation:
             return
+        parts, gathering = self._parts_of(message, packet), self._gatherings[message.ticket]
+        for at in self._turns if message.shards is None else message.shards:
+            if pushed := gathering.push(at, self._shards[at], parts, message.at_home):
+                (self._gather if at in self._updaters else self._relay)(at, message, pushed)
+
+    def _parts_of(self, push: m.Push, packet: Packet) -> list[Part]:
         everything = self._transit.shards(1)[0]
-        if message.slots:
-            if packet.segments:
-                self._workers[packet.sender] = [
-                    each.bytes.view(self._updater.sweeper.dtype) for each in packet.segments
-                ]
-            buffers, each = self._workers[packet.sender], 2 * len(everything.sparse)
-            parts = [
-                Part(span, buffers[slot], sparse_from_arrays(packet.arrays[place * each :], everything.sparse))
-                for place, (span, slot) in enumerate(zip(message.spans, message.slots))
+        if not push.slots:
+            return self._transit.unpack_parts(push.spans, packet.arrays, everything)
+        if packet.segments:
+            self._workers[packet.sender] = [
+                each.bytes.view(self._job.layout.gradient_dtype) for each in packet.segments
             ]
-        else:
-            parts = self._transit.unpack_parts(message.spans, packet.arrays, everything)
-        gathering = self._gatherings.setdefault(message.ticket, _Gathering())
-        gathering.pushed += parts
-        if _covered(gathering.pushed) == message.at_home:
-            for index in self._others():
-                self._relay(index, message, gathering.pushed)
-            self._gather(message, [_cut(part, self._shards[self._index]) for part in gathering.pushed])
+        buffers, keys = self._workers[packet.sender], everything.sparse if packet.arrays else []
+        return [
+            Part(span, buffers[slot], sparse_from_arrays(packet.arrays[2 * len(keys) * place :], keys))
+            for place, (span, slot) in enumerate(zip(push.spans, push.slots))
+        ]
 
-    def _others(self) -> list[int]:
-        """Each server starts with a different one, so that no link is everyone's first."""
-        return [(self._index + ahead) % len(self._servers) for ahead in range(1, len(self._servers))]
-
-    def _relay(self, index: int, push: m.Push, pushed: Sequence[Part]) -> None:
-        shard, codec = self._shards[index], self._transit.codec
-        parts = [_cut(part, shard) for part in pushed]
-        if len(parts) > 1 and (codec is None or codec.adds_before_sending):
-            if index not in self._sweepers:
-                self._sweepers[index] = Sweeper(self._job.layout, shard, self._threads)
+    def _relay(self, at: int, push: m.Push, parts: Sequence[Part]) -> None:
+        shard, codec = self._shards[at], self._transit.codec
+        if len(parts) > 1 and not (codec and codec.quantizes):
+            if at not in self._sweepers:
+                self._sweepers[at] = Sweeper(self._job.layout, shard, self._threads)
             sums = enumerate(subtree_sums(parts, push.total))
-            parts = [Part(each.span, self._sweepers[index].add_up(each, slot), each.sparse) for slot, each in sums]
-        relay = m.Relay(self.generation, push.ticket, push.total, [part.span for part in parts])
-        self.net.send(self._servers[index], relay, self._transit.pack_parts(parts, shard))
+            parts = [Part(each.span, self._sweepers[at].add_up(each, slot), each.sparse) for slot, each in sums]
+        relay = m.Relay(self.generation, push.ticket, push.total, at, [part.span for part in parts])
+        self.net.send(self._servers[at % len(self._servers)], relay, self._transit.pack_parts(parts, shard))
 
     def _on_relay(self, message: m.Relay, packet: Packet) -> None:
         if message.generation == self.generation:
-            self._gather(message, self._transit.unpack_parts(message.spans, packet.arrays, self._shards[self._index]))
+            parts = self._transit.unpack_parts(message.spans, packet.arrays, self._shards[message.shard])
+            self._gather(message.shard, message, parts)
 
-    def _gather(self, message: m.Push | m.Relay, parts: Sequence[Part]) -> None:
-        gathering = self._gatherings.setdefault(message.ticket, _Gathering())
-        gathering.parts += parts
-        if _covered(gathering.parts) == message.total:
-            began = time.perf_counter()
-            (gathering.total,) = subtree_sums(gathering.parts, message.total)
-            finite, norms = self._updater.sweeper.inspect(gathering.total, self._job.clips)
-            busy_s, self._busy_s = self._busy_s + time.perf_counter() - began, 0.0
-            self.net.send(
-                COORDINATOR, m.Ready(self.generation, message.ticket, finite, busy_s), [norms] * self._job.clips
-            )
+    def _gather(self, at: int, message: m.Push | m.Relay, parts: Sequence[Part]) -> None:
+        gathering, began = self._gatherings[message.ticket], time.perf_counter()
+        if not (total := gathering.add(at, parts, message.total)):
+            return
+        finite, norms = self._updaters[at].sweeper.inspect(total, self._job.clips)
+        gathering.finite &= finite
+        gathering.norms += [norms] * self._job.clips
+        self._busy_s += time.perf_counter() - began
+        if len(gathering.totals) == len(self._updaters):
+            ready = m.Ready(self.generation, message.ticket, gathering.finite, self._busy_s)
+            self.net.send(COORDINATOR, ready, gathering.norms)
+            self._busy_s = 0.0
+
+    # Weights.
 
     def _on_commit(self, message: m.Commit, packet: Packet) -> None:
-        began, total = time.perf_counter(), self._gatherings.pop(message.ticket).total
-        assert total, "the coordinator commits only what every server has"
-        if not message.skip:
-            self._updater.apply(total, message.learning_rate, message.scale, message.idle)
-        changed = {
-            key: rows.ids if self._job.recipe.lazy else np.arange(self._job.layout.tensors[key].shape[0])
-            for key, rows in total.sparse.items()
-        }
+        totals, began = self._gatherings.pop(message.ticket).totals, time.perf_counter()
+        for at, updater in self._updaters.items():
+            if not message.skip:
+                updater.apply(totals[at], message.learning_rate, message.scale, message.idle)
+            changed = {
+                key: rows.ids if self._job.recipe.lazy else np.arange(self._job.layout.tensors[key].shape[0])
+                for key, rows in totals[at].sparse.items()
+            }
+            self._announce(m.Update(self.generation, message.step, at, len(self._shards), whole=False), changed)
         self._busy_s += time.perf_counter() - began
-        self._announce(message.step, whole=False, changed=changed)
+        self._release()
 
-    def _announce(self, step: int, *, whole: bool, changed: dict[int, np.ndarray]) -> None:
-        """Send our shard to everyone who cannot read our memory."""
-        update = m.Update(self.generation, step, self._index, len(self._servers), whole)
-        if listeners := [self._servers[index] for index in self._others()] + self._far_workers():
+    def _announce(self, update: m.Update, changed: dict[int, np.ndarray]) -> None:
+        """Send a shard of ours to everyone who cannot read our memory."""
+        self._steps[update.shard] = update.step
+        if listeners := self._peers + self._far_workers:
             arrays = self._transit.pack_update(update, changed)
             for name in listeners:
                 self.net.send(name, update, arrays)
-        self._note(update)
-
-    def _far_workers(self) -> list[str]:
-        return [name for name in self._workers if not self.net.is_near(name)]
 
     def _landing(self, message: m.Message) -> list[np.ndarray]:
         current = isinstance(message, m.Update) and message.generation == self.generation
@@ -195,22 +189,27 @@ class Server(Member):
             self._early.append(packet)
         elif message.generation == self.generation:
             self._transit.absorb(message, packet.arrays)
-            for name in self._far_workers():
+            for name in self._far_workers:
                 self.net.send(name, message, packet.arrays)
-            self._note(message)
+            self._steps[message.shard] = message.step
+            self._release()
 
-    def _note(self, update: m.Update) -> None:
-        """Once every shard is of a later step, release the weights."""
-        self._steps[update.shard] = update.step
+    def _release(self) -> None:
+        """Tell our workers when every shard is of a later step, and the eager ones when some are."""
         if (step := min(self._steps)) > self._published:
             if self._published < 0:
                 self.net.send(COORDINATOR, m.Serving(self.generation))
             self._published = step
             for name in self._workers:
                 self.net.send(name, m.Weights(self.generation, step))
+        elif self._eager_workers and all(self._steps[at] > step for at in self._updaters):
+            # Not before our own update, which reads the buffers that their next pass will write.
+            arrived = [at for at, each in enumerate(self._steps) if each > step]
+            for name in self._eager_workers:
+                self.net.send(name, m.Arriving(self.generation, step + 1, arrived))
 
     def _on_snap(self, message: m.Snap, packet: Packet) -> None:
-        holdings, arrays = self._updater.export()
+        holdings, arrays = export_all(self._updaters.values())
         self.net.hand_over(m.Snapped(message.ticket, holdings), arrays)
 
     def _on_closed(self, message: m.Closed, packet: Packet) -> None:

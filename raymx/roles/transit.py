@@ -16,7 +16,7 @@ class Transit:
     def __init__(self, layout: Layout, split: Split, compression: Any) -> None:
         self.layout, self._split = layout, split
         self.codec = import_module("raymx.engine.compression").codec_for(compression) if compression else None
-        self._halves = self.codec if self.codec and self.codec.adds_before_sending else None
+        self._halves = self.codec if self.codec and not self.codec.quantizes else None
         self._shards: dict[int, list[Shard]] = {}
         self._views: dict[tuple[int, int, bool], list[np.ndarray]] = {}
         self._weights = np.empty(0, np.uint8)

@@ -93,7 +93,8 @@ class Attempt:
     @property
     def norm(self) -> float:
         """fsum rounds once, so the order in which the servers answered cannot matter."""
-        return math.sqrt(math.fsum(term for packet in self.readies.values() for term in packet.arrays[0].tolist()))
+        arrays = [array for packet in self.readies.values() for array in packet.arrays]
+        return math.sqrt(math.fsum(np.concatenate(arrays).tolist()))
 
     def spans(self) -> dict[str, dict[str, float]]:
         spans = {name: {"data": p.message.data_s, "compute": p.message.compute_s} for name, p in self.reports.items()}

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import mxnet as mx
@@ -10,12 +11,15 @@ import numpy as np
 
 from raymx import messages as m
 from raymx.batch import Batch
+from raymx.engine.arrays import IS_THREADED
 from raymx.engine.gradients import Part, add_sparse, sparse_to_arrays
 from raymx.engine.metrics import Seen
 from raymx.engine.profiler import profiled
-from raymx.engine.program import Outcome, Predictor, Runner
+from raymx.engine.program import Handovers, Outcome, Predictor, Runner
 from raymx.messages import COORDINATOR
+from raymx.plan.overlap import gradient_stages
 from raymx.plan.tree import are_siblings
+from raymx.roles.head_start import HeadStart
 from raymx.roles.job import Shelf, WorkerJob
 from raymx.roles.member import Member
 from raymx.roles.transit import Transit
@@ -25,11 +29,15 @@ from raymx.wire.segment import Segment
 
 
 class Worker(Member):
-    def __init__(self, net: Network, shelf: Shelf) -> None:
+    def __init__(self, net: Network, shelf: Shelf, *, shares_engine: bool = False) -> None:
+        """One that `shares_engine` with others, as in local mode, must not hold it up while it awaits weights."""
         super().__init__(net, shelf)
+        self._may_start_early = IS_THREADED and not shares_engine
+        self._head_start: HeadStart | None = None
         self.handlers |= dict.fromkeys((m.Train, m.Count, m.Evaluate), self._on_order)
         self.handlers |= {
             m.Attach: self._on_attach,
+            m.Arriving: self._on_arriving,
             m.Weights: self._on_weights,
             m.Update: self._on_update,
             m.Closed: self._on_closed,
@@ -38,8 +46,14 @@ class Worker(Member):
         self._home = ""
         self._orders: deque[tuple[m.Order, list[Batch], float]] = deque()
 
-    def load(self, job: int) -> None:
+    def _drop_orders(self) -> None:
         self._orders.clear()
+        if self._head_start:
+            self._head_start.abandon()
+        self._head_start = None
+
+    def load(self, job: int) -> None:
+        self._drop_orders()
         self._runner: Runner | None = None
         self._predictor: tuple[int, Predictor] | None = None
         self._job: WorkerJob = self.shelf.get(job + 1)
@@ -52,6 +66,7 @@ class Worker(Member):
         self._monitor = mx.monitor.Monitor(1, **self._job.monitor) if self._job.monitor else None
 
     def _on_attach(self, message: m.Attach, packet: Packet) -> None:
+        self._drop_orders()
         self.net.abandon_landings()
         self.net.introduce(message.home)
         if message.home.name != self._home or self._weights is None:
@@ -62,8 +77,12 @@ class Worker(Member):
                 self._transit.use(self._weights)
         self.generation, self._step, self._lent = message.generation, -1, 0
         self._residual: np.ndarray | None = None
-        self._orders.clear()
-        self.net.send(self._home, m.Pull(self.generation))
+        shards, codec = self._transit.shards(message.shards), self._transit.codec
+        overlaps = len(shards) > 1 and self.net.is_near(self._home)
+        self._stages = gradient_stages(self._layout, shards) if overlaps and not (codec and codec.quantizes) else []
+        self._last_shards = sorted(set(range(len(shards))).difference(*(stage.shards for stage in self._stages)))
+        self._head_start = HeadStart(self._layout, shards) if overlaps and self._may_start_early else None
+        self.net.send(self._home, m.Pull(self.generation, eager=self._head_start is not None))
 
     def _landing(self, message: m.Message) -> list[np.ndarray]:
         current = isinstance(message, m.Update) and message.generation == self.generation
@@ -72,6 +91,15 @@ class Worker(Member):
     def _on_update(self, message: m.Update, packet: Packet) -> None:
         if message.generation == self.generation:
             self._transit.absorb(message, packet.arrays)
+
+    def _on_arriving(self, message: m.Arriving, packet: Packet) -> None:
+        if message.generation != self.generation or not (self._orders and self._runner and self._head_start):
+            return
+        order, batches, _ = self._orders[0]
+        if isinstance(order, m.Train) and order.step == message.step and not (order.monitored or order.profiled):
+            first = order.slices[0]
+            scales = self._job.program.scales(first.share, first.scales)
+            self._head_start.advance(message.shards, partial(self._runner.begin, batches[0], first.seed, scales))
 
     def _on_weights(self, message: m.Weights, packet: Packet) -> None:
         if message.generation == self.generation:
@@ -133,7 +161,8 @@ class Worker(Member):
             assert self._weights is not None
             job = self._job
             self._runner = job.program.runner(self._weights, self._buffer(0), job.device, copy=job.is_async)
-        self._runner.refresh()
+        if not (self._head_start and self._head_start.finish()):
+            self._runner.refresh()
         return self._runner
 
     def _train(self, order: m.Train, batches: Sequence[Batch]) -> tuple[list[list[float]], list[int], Any]:
@@ -141,19 +170,27 @@ class Worker(Member):
         self._predictor = None
         stack: list[tuple[int, Part]] = []
         outcomes: list[Outcome] = []
+        early = self._handovers(order)
         with profiled(order.profiled) as trace:
             for each, batch in zip(order.slices, batches):
                 monitor = self._monitor if order.monitored and each.index == 0 else None
-                outcomes.append(
-                    runner.run(batch, each.seed, each.share, program.scales(each.share, each.scales), monitor)
-                )
+                scales = program.scales(each.share, each.scales)
+                outcomes.append(runner.run(batch, each.seed, each.share, scales, monitor, early))
                 part = Part((each.index, each.index + 1), self._buffers[0], outcomes[-1].sparse)
                 self._stack_up(stack, part, order.total, is_last=each is order.slices[-1])
-        self._push(order, stack)
+        self._push(order, stack, self._last_shards if early else None)
         sums = [meter.sums(batch, outcome) for batch, outcome in zip(batches, outcomes)]
         seen = [Seen.of(*pair, meter) for pair in zip(batches, outcomes)] if meter.wants_outputs else []
         extras = Extras(seen, list(outcomes[0].monitored), {self.net.peer.name: trace} if order.profiled else {})
         return sums, list(frozenset.intersection(*(outcome.idle for outcome in outcomes))), extras
+
+    def _handovers(self, order: m.Train) -> Handovers:
+        """A lone slice is added to nothing here, so its shards can leave while the backward pass runs."""
+        if not self._stages or len(order.slices) > 1:
+            return ()
+        index = order.slices[0].index
+        alone = [(0, Part((index, index + 1), self._buffers[0], {}))]
+        return [(stage.keys, partial(self._push, order, alone, stage.shards)) for stage in self._stages]
 
     def _stack_up(self, stack: list[tuple[int, Part]], part: Part, total: int, *, is_last: bool) -> None:
         """Add a slice's gradient to its siblings in the tree, or else move it out of the next slice's way."""
@@ -169,9 +206,9 @@ class Worker(Member):
             part = part._replace(flat=self._buffers[slot])
         stack.append((slot, part))
 
-    def _push(self, order: m.Train, stack: Sequence[tuple[int, Part]]) -> None:
+    def _push(self, order: m.Train, stack: Sequence[tuple[int, Part]], shards: list[int] | None) -> None:
         parts, everything = [part for _, part in stack], self._transit.shards(1)[0]
-        if codec := self._transit.codec:
+        if (codec := self._transit.codec) and codec.quantizes:
             if self._residual is None:
                 self._residual = np.zeros(self._layout.dense_size, self._layout.gradient_dtype)
             for part in parts:
@@ -179,11 +216,13 @@ class Worker(Member):
         head = (self.generation, order.ticket, order.total, order.at_home, [part.span for part in parts])
         if self.net.is_near(self._home):
             segments, self._lent = self._segments if self._lent < len(self._segments) else [], len(self._segments)
-            arrays = [array for part in parts for array in sparse_to_arrays(part.sparse, everything.sparse)]
-            self.net.send(self._home, m.Push(*head, [slot for slot, _ in stack]), arrays, list(segments))
+            arrays = [
+                array for part in parts if part.sparse for array in sparse_to_arrays(part.sparse, everything.sparse)
+            ]
+            self.net.send(self._home, m.Push(*head, [slot for slot, _ in stack], shards), arrays, list(segments))
         else:
             parts = [part._replace(flat=part.flat[everything.span]) for part in parts]
-            self.net.send(self._home, m.Push(*head, []), self._transit.pack_parts(parts, everything))
+            self.net.send(self._home, m.Push(*head, [], None), self._transit.pack_parts(parts, everything))
 
     def _evaluate(self, order: m.Evaluate, batch: Batch) -> tuple[list[list[float]], list[int], Any]:
         if self._predictor is None or self._predictor[0] != order.evaluation:

@@ -7,7 +7,7 @@ import re
 import pytest
 import yaml
 
-from tests.hosts.lab import ROOT, Lab, lacking
+from benchmarks.lab import ROOT, Lab, lacking
 from tests.support import eventually, require
 
 pytestmark = [pytest.mark.hosts, pytest.mark.timeout(900)]

@@ -52,7 +52,7 @@ def summing(a, b, c, d):
     value, out = noise((2, 3), 5), mx.nd.zeros((2, 3))
     kv.pushpull(a, value, out)
     note("pushpull", out)
-    kv.pushpull(b, value)
+    kv.pushpull(b, value := noise((2, 3), 7))
     note("pushpull without out", value)
     kv.broadcast(d, noise((2, 3), 6), out)
     note("broadcast", out)

@@ -5,25 +5,26 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[1]
 LAUNCHER = ROOT.parent / "shared/bin/hosts"
 
 
-def lacking():
+def lacking() -> str:
     tools = [tool for tool in ("ip", "tc", "rsync", "/usr/sbin/sshd", LAUNCHER) if not shutil.which(tool)]
     needs = ["root"] * (os.geteuid() != 0) + [str(tool) for tool in tools]
-    return needs and f"the test hosts need {', '.join(needs)} (Debian: iproute2, openssh-server and rsync)"
+    return f"the test hosts need {', '.join(needs)} (Debian: iproute2, openssh-server and rsync)" * bool(needs)
 
 
 class Lab:
-    def __init__(self):
+    def __init__(self) -> None:
         environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "errors": "replace"}
         self._shell = subprocess.Popen([LAUNCHER, Path(__file__).with_name("bridge.sh")], env=environment, **pipes)
 
-    def run(self, command, code=0):
+    def run(self, command: str, code: int | None = 0) -> str:
         print(command, file=self._shell.stdin, flush=True)
         lines = []
         while not (line := self._shell.stdout.readline()).startswith("@@"):
@@ -32,10 +33,10 @@ class Lab:
         assert code in (None, int(line[2:])), f"{command} exited with {line[2:]}{''.join(lines)[-4000:]}"
         return "".join(lines)
 
-    def on(self, host, command, code=0):
+    def on(self, host: int, command: str, code: int | None = 0) -> str:
         return self.run(f"on {host} bash -c {shlex.quote(command)}", code)
 
-    def start_ray(self, hosts, cpus=1):
+    def start_ray(self, hosts: Sequence[int], cpus: int = 1) -> None:
         """A plain cluster, with the first host as its head."""
         common = f"--num-cpus={cpus} --object-store-memory=300000000 --node-ip-address=$HOST_IP"
         for host in hosts:
@@ -44,6 +45,6 @@ class Lab:
             role = "--head --include-dashboard=false" if host == hosts[0] else f"--address=10.77.0.{hosts[0]}:6379"
             self.on(host, f"ray start {role} {common} > ~/start.log 2>&1")
 
-    def close(self):
+    def close(self) -> None:
         self._shell.stdin.close()
         self._shell.wait(60)

@@ -1,23 +1,19 @@
 """Holding NDArrays back inside MXNet's engine until the network answers.
 
-It is how `push` and `pull` return at once: whatever reads a pulled array waits for it, as for any other operator.
+Whatever reads a held array waits for it, as for any other operator. It is how a kvstore's `pull` returns at once, and
+how a pass begins before its last weights are there.
 This uses MXNet's C API as Horovod does, and relies on the layout of two of its structs.
 """
 
 import ctypes
 import itertools
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import mxnet as mx
 
-from raymx.errors import DeadNodeError, RaymxError
-
 Release = Callable[[str], None]
-
-
-class StoreError(mx.MXNetError, RaymxError):
-    """A bad call to a store, or ranks that disagree."""
 
 
 class _OnComplete(ctypes.Structure):
@@ -34,11 +30,6 @@ _waiting: dict[int, Callable[[Release], None]] = {}
 _numbers = itertools.count(1)
 
 
-def error_of(text: str) -> Exception:
-    kind, _, message = text.partition(": ")
-    return DeadNodeError(message) if kind == "DeadNodeError" else StoreError(message)
-
-
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(_OnComplete), ctypes.c_void_p)
 def _begin(run_context: int, on_complete: Any, number: int) -> None:
     complete = _OnComplete.from_buffer_copy(on_complete.contents)
@@ -52,7 +43,7 @@ def _begin(run_context: int, on_complete: Any, number: int) -> None:
     try:
         _waiting.pop(number)(release)
     except Exception as error:
-        release(f"StoreError: {error!r}")
+        release(f"MXNetError: {error!r}")
 
 
 def hold(arrays: Sequence[Any], priority: int, action: Callable[[Release], None]) -> None:
@@ -66,5 +57,5 @@ def hold(arrays: Sequence[Any], priority: int, action: Callable[[Release], None]
     )
 
 
-mx.error.register("DeadNodeError", error_of)
-mx.error.register("StoreError", error_of)
+def hold_until(arrays: Sequence[Any], moment: "Future[None]") -> None:
+    hold(arrays, 0, lambda release: moment.add_done_callback(lambda _: release("")))

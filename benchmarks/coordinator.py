@@ -1,0 +1,128 @@
+"""The driver's work for a step, as the cluster grows.
+
+The driver is the real one, in `Trainer.fit`. Its members are stand-ins in one other process, each on a TCP connection
+of its own, which speak the protocol and compute nothing. There is a server for every seven workers.
+"""
+
+import multiprocessing
+import selectors
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import raymx
+from benchmarks import figures
+from benchmarks.nets import NETS, WARM_UP
+from benchmarks.timing import judged, print_table, trainer_for
+from raymx import messages as m
+from raymx.cluster.local import LocalFleet
+from raymx.plan.membership import Node
+from raymx.wire.door import dial
+from raymx.wire.link import Link
+from raymx.wire.packet import Packet
+from raymx.wire.sockets import SocketNetwork, WireSettings
+
+SIZES, STEPS, PER_NODE, TOKEN = (8, 64, 256), 300, 7, b"benchmark"
+
+
+class StandIns:
+    def __init__(self, coordinator: m.Peer, members: Sequence[tuple[str, str]]) -> None:
+        self._selector, self._shares, self._trained = selectors.DefaultSelector(), {}, 0
+        self._links = []
+        for name, node in members:
+            self._links.append(link := Link(dial(coordinator, peer := m.Peer(name, node), TOKEN, 10), name))
+            self._selector.register(link.sock, selectors.EVENT_READ, link)
+            self._send(link, m.Hello(peer, 0))
+
+    def _send(self, link: Link, message: m.Message, arrays: Sequence[Any] = ()) -> None:
+        link.queue(message, arrays, ())
+        link.flush()
+
+    def run(self) -> None:
+        beat_at = 0.0
+        while True:
+            for key, _ in self._selector.select(0.5):
+                key.data.receive(packets := [], None)
+                for packet in packets:
+                    self._answer(key.data, packet)
+            if time.monotonic() > beat_at:
+                beat_at = time.monotonic() + 0.5
+                for link in self._links:
+                    self._send(link, m.Beat())
+
+    def _answer(self, link: Link, packet: Packet) -> None:
+        match message := packet.message:
+            case m.Load():
+                self._send(link, m.Loaded(message.job))
+            case m.Serve():
+                self._shares[link] = (message.restore, packet.arrays)
+                self._send(link, m.Serving(message.generation))
+            case m.Snap():
+                self._send(link, m.Snapped(message.ticket, self._shares[link][0]), self._shares[link][1])
+            case m.Train():
+                self._send(link, m.Report(message.generation, message.ticket, [[1.0] * 4], [], 0.0, 0.0))
+                self._trained = (self._trained + 1) % message.total
+                for server in () if self._trained else self._shares:
+                    self._send(server, m.Ready(message.generation, message.ticket, True, 0.0))
+
+
+def stand_in(coordinator: m.Peer, members: Sequence[tuple[str, str]]) -> None:
+    StandIns(coordinator, members).run()
+
+
+class Fleet(LocalFleet):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.net = SocketNetwork(m.Peer(m.COORDINATOR, "head", "127.0.0.1"), WireSettings(TOKEN, 10), listen=True)
+        self._nodes = [Node(f"node-{at}", PER_NODE, PER_NODE) for at in range(size // (PER_NODE + 1))]
+        self._size, self._members = size, []
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def nodes(self) -> list[Node]:
+        return self._nodes
+
+    def spawn(self, name: str, role: str, node_id: str) -> None:
+        self._members.append((name, node_id))
+        if len(self._members) == self._size:
+            self._process = multiprocessing.get_context("spawn").Process(
+                target=stand_in, args=(self.net.peer, self._members)
+            )
+            self._process.start()
+
+    def close(self) -> None:
+        self._process.kill()
+        self.net.close()
+
+
+def ms_a_step(size: int) -> float:
+    """The processor time of the driver's thread, its system calls included."""
+    net, workers, clock = NETS["mlp"], size // (PER_NODE + 1) * PER_NODE, []
+    with trainer_for(net, workers=workers) as trainer:
+        trainer._open_fleet = lambda leave_cpus: Fleet(size)
+        trainer.fit(
+            *net.rows(8 * workers),
+            num_epoch=1,
+            epoch_size=WARM_UP + STEPS,
+            batch_size=8 * workers,
+            callbacks=lambda event: (
+                (isinstance(event, raymx.events.StepDone) and clock.append(time.thread_time())) or None
+            ),
+        )
+    return 1000 * (clock[-1] - clock[WARM_UP - 1]) / STEPS
+
+
+def main() -> None:
+    ms = [statistics.median(each) for each in zip(*([ms_a_step(size) for size in SIZES] for _ in range(3)))]
+    figures.save("coordinator", dict(zip(SIZES, ms)))
+    rows = [
+        ["ms of the driver's time a step", *(f"{each:.3g}" for each in ms[:-1]), judged(ms[-1], most=10)],
+        ["Microseconds a member", *(f"{1000 * each / size:.0f}" for each, size in zip(ms, SIZES))],
+    ]
+    print_table(["Members", *map(str, SIZES)], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Shards that travel while a pass runs. Here the least shard is tiny, so that small networks have many."""
+
+import mxnet as mx
+import pytest
+
+import raymx
+from raymx import events
+from raymx import messages as m
+from raymx.engine.program import Device
+from raymx.engine.symbols import SymbolRunner
+from raymx.fit import setup
+from raymx.plan import overlap
+from raymx.roles.worker import Worker
+from tests.support import nets, sequences
+from tests.support.nets import blobs, local, nn, of_kind
+from tests.support.oracle import assert_same_bits
+from tests.support.simulation import Cluster
+
+FIT = {"num_epoch": 2, "batch_size": 8}
+
+
+@pytest.fixture(autouse=True)
+def small_shards(monkeypatch):
+    monkeypatch.setattr(overlap, "LEAST_SHARD_VALUES", 16)
+
+
+class Moody(mx.gluon.Block):
+    """Its middle layer has a gradient in some steps only."""
+
+    def __init__(self):
+        super().__init__(prefix="moody_")
+        with self.name_scope():
+            self.first, self.middle, self.last = nn.Dense(60, "tanh"), nn.Dense(60, in_units=60), nn.Dense(3)
+
+    def forward(self, x):
+        hidden = self.first(x)
+        return self.last(self.middle(hidden) if x.sum().asscalar() > 0 else hidden)
+
+
+JOBS = {
+    "batch norm": lambda: (nets.touchy(), blobs(24)),
+    "convolutions": lambda: (nets.convnet(), nets.images()),
+    "a block": lambda: (raymx.Model(Moody(), loss=mx.gluon.loss.SoftmaxCrossEntropyLoss()), blobs(24)),
+    "sparse": sequences.wide_and_sparse,
+    "buckets": lambda: (raymx.Model(sequences.lstm("NT"), default_bucket_key=7), (sequences.sentences("NT"),)),
+}
+
+
+def train(trainer_of, job, **options):
+    model, data = JOBS[job]()
+    return trainer_of(model, **options).fit(*data, **FIT, clip_global_norm=0.5)
+
+
+@pytest.mark.parametrize("ctx", [mx.cpu(0), mx.cpu(1)], ids=["in place", "staged"])
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("optimizer", ["adam", "lamb"])
+def test_gradients_that_leave_early_change_no_bit(job, optimizer, ctx, monkeypatch):
+    monkeypatch.setattr(setup, "device_of", lambda workers: Device(ctx))
+    calm, cluster = train(local, job, workers=3, optimizer=optimizer), Cluster([2, 1])
+    early = cluster.when(lambda to, packet: isinstance(packet.message, m.Push) and packet.message.shards, lambda: None)
+    assert_same_bits(train(cluster.trainer, job, workers=3, optimizer=optimizer).model, calm.model)
+    assert early or job == "sparse" or optimizer == "lamb"
+
+
+@pytest.fixture
+def head_starts(monkeypatch):
+    """Lets a worker hold up this process's engine, which is safe as long as it is the only one. Lists its starts."""
+    monkeypatch.setattr("raymx.cluster.local.Worker", lambda net, shelf, shares_engine: Worker(net, shelf))
+    starts, begin = [], SymbolRunner.begin
+    monkeypatch.setattr(SymbolRunner, "begin", lambda *arguments: starts.append(begin(*arguments)) or starts[-1])
+    return starts
+
+
+@pytest.mark.parametrize("ctx", [mx.cpu(0), mx.cpu(1)], ids=["in place", "staged"])
+@pytest.mark.parametrize("job", ["batch norm", "convolutions"])
+@pytest.mark.parametrize("slices", [1, 2])
+def test_a_pass_that_begins_before_its_last_weights_changes_no_bit(job, slices, ctx, head_starts, monkeypatch):
+    monkeypatch.setattr(setup, "device_of", lambda workers: Device(ctx))
+    options = {"workers": raymx.Workers(1, slices=slices), "optimizer": "adam"}
+    calm = train(local, job, **options)
+    assert not head_starts
+    for seed in range(3):
+        result = train(Cluster([1], seed).trainer, job, kvstore=raymx.Store(servers=3), **options)
+        assert_same_bits(result.model, calm.model)
+    assert any(head_starts)
+
+
+@pytest.mark.parametrize("victim", ["server-0", "server-1", "server-2"])
+def test_a_server_dies_while_a_pass_awaits_its_weights(victim, head_starts):
+    calm, cluster = train(local, "batch norm", workers=1, optimizer="adam"), Cluster([1], 1)
+    fired = cluster.when(lambda to, packet: any(head_starts), lambda: cluster.board.crash(victim))
+    result = train(cluster.trainer, "batch norm", workers=1, optimizer="adam", kvstore=raymx.Store(servers=3))
+    assert fired and [event.member for event in of_kind(result.events, events.MemberLost)] == [victim]
+    assert_same_bits(result.model, calm.model)
