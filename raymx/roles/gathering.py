@@ -17,11 +17,12 @@ def _covered(parts: Sequence[Part]) -> int:
 
 @dataclass
 class Gathering:
-    """The gradients of one attempt at a step. Every dict is by shard."""
+    """The gradients of one attempt at a step. Its dicts are by shard."""
 
     totals: dict[int, Sum] = field(default_factory=dict)
     finite: bool = True
     norms: list[np.ndarray] = field(default_factory=list)
+    received: dict[tuple, list[np.ndarray]] = field(default_factory=dict)  # By shard and spans, what Relays brought.
     _pushed: dict[int, list[Part]] = field(default_factory=lambda: defaultdict(list))
     _parts: dict[int, list[Part]] = field(default_factory=lambda: defaultdict(list))
 

@@ -64,6 +64,7 @@ class Server(Member):
         self._eager_workers: list[str] = []
         self._gatherings: dict[int, Gathering] = defaultdict(Gathering)
         self._sweepers: dict[int, Sweeper] = {}
+        self._spent: dict[tuple, list[np.ndarray]] = {}  # The next Relays reuse these, which saves their page faults.
         self._busy_s = 0.0
 
     def _on_serve(self, message: m.Serve, packet: Packet) -> None:
@@ -142,6 +143,8 @@ class Server(Member):
     def _on_relay(self, message: m.Relay, packet: Packet) -> None:
         if message.generation == self.generation:
             parts = self._transit.unpack_parts(message.spans, packet.arrays, self._shards[message.shard])
+            if not self._shards[message.shard].sparse:
+                self._gatherings[message.ticket].received[(message.shard, *message.spans)] = list(packet.arrays)
             self._gather(message.shard, message, parts)
 
     def _gather(self, at: int, message: m.Push | m.Relay, parts: Sequence[Part]) -> None:
@@ -160,7 +163,8 @@ class Server(Member):
     # Weights.
 
     def _on_commit(self, message: m.Commit, packet: Packet) -> None:
-        totals, began = self._gatherings.pop(message.ticket).totals, time.perf_counter()
+        gathering, began = self._gatherings.pop(message.ticket), time.perf_counter()
+        totals, self._spent = gathering.totals, gathering.received
         for at, updater in self._updaters.items():
             if not message.skip:
                 updater.apply(totals[at], message.learning_rate, message.scale, message.idle)
@@ -181,8 +185,11 @@ class Server(Member):
                 self.net.send(name, update, arrays)
 
     def _landing(self, message: m.Message) -> list[np.ndarray]:
-        current = isinstance(message, m.Update) and message.generation == self.generation
-        return self._transit.landing(message) if current else []  # type: ignore[arg-type]
+        if isinstance(message, m.Update) and message.generation == self.generation:
+            return self._transit.landing(message)
+        if isinstance(message, m.Relay) and message.generation == self.generation:
+            return self._spent.pop((message.shard, *message.spans), [])
+        return []
 
     def _on_update(self, message: m.Update, packet: Packet) -> None:
         if message.generation > self.generation:

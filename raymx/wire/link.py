@@ -29,6 +29,7 @@ MOST_ARRAY_BYTES = 1 << 36
 _LENGTH = struct.Struct("<I")
 _CRASH = b"Fatal Python error: "  # How faulthandler begins. As a length, it would be far past the limit.
 _READ_BYTES = 1 << 15
+_WAKING_BYTES = 1 << 19
 _MOST_BUFFERS = 512
 _FD_SPACE = socket.CMSG_SPACE(253 * 4)
 _encode = msgspec.msgpack.Encoder().encode
@@ -70,6 +71,7 @@ class Link:
         self._arriving: Packet | None = None
         self._unfilled: deque[memoryview] = deque()
         self._in_place = False
+        self._wakes_at = 1
 
     def queue(
         self, message: Message, arrays: Sequence[np.ndarray], segments: Sequence[Segment], *, packed: bool = False
@@ -113,6 +115,16 @@ class Link:
             pass
         except (msgspec.DecodeError, TypeError, ValueError, IndexError, MemoryError) as error:
             raise BrokenLink(f"it sent a malformed frame ({error})") from error
+        if self._unfilled or self._wakes_at > 1:
+            self._wake_less()
+
+    def _wake_less(self) -> None:
+        """Amid a large array, sleep until much of it is there: each waking takes a core from a pass."""
+        assert self.sock
+        wanted = min(_WAKING_BYTES, sum(map(len, islice(self._unfilled, _MOST_BUFFERS)))) or 1
+        if wanted != self._wakes_at and not self.side and self.sock.family != socket.AF_UNIX:
+            self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wanted)
+            self._wakes_at = wanted
 
     def _read(self) -> None:
         assert self.sock

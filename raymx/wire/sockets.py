@@ -163,6 +163,9 @@ class SocketNetwork:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, min(timeout_s, 3600))
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+            # BBR sizes its window for an empty link, and stalls when its ACKs queue behind the data going the other way.
+            with contextlib.suppress(OSError):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"cubic")
             if name.startswith("server"):  # A worker may rightly be too busy to read.
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * min(timeout_s + 1, 1 << 20))
 
