@@ -84,9 +84,7 @@ SOURCES = {
     "CSVIter": lambda d: (mx.io.CSVIter(data_csv=csv_file(d, ONE_HOT), data_shape=(ROWS,), batch_size=5),),
     "LibSVMIter": lambda d: (mx.io.LibSVMIter(data_libsvm=svm_file(d), data_shape=(ROWS,), batch_size=5),),
     "ImageRecordIter": lambda d: (
-        mx.io.ImageRecordIter(
-            path_imgrec=rec_file(d), data_shape=(1, 1, ROWS), batch_size=5, verbose=False
-        ),
+        mx.io.ImageRecordIter(path_imgrec=rec_file(d), data_shape=(1, 1, ROWS), batch_size=5, verbose=False),
     ),
     "list of tuples": lambda d: ([(ONE_HOT[at : at + 5], ZEROS[at : at + 5]) for at in range(0, ROWS, 5)],),
     "endless": lambda d: (endless(),),

@@ -1,5 +1,6 @@
 """The driver's side of a metric: turning MXNet's into sums, and keeping the totals."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
@@ -173,8 +174,10 @@ class Tally(mx.metric.EvalMetric):
 
     def add(self, sums: Sequence[Sequence[float]], seen: Sequence[Seen]) -> None:
         """Count one batch, given its slices in order."""
+        total = self._total.tolist()
         for each in sums:
-            self._total += each
+            total = list(map(operator.add, total, each))
+        self._total[:] = total
         if self._own:
             rows, axes = [each.rows for each in seen], seen[0].axes
             labels = [np.concatenate(arrays, axis) for arrays, axis in zip(zip(*(each.labels for each in seen)), axes)]

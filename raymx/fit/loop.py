@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable, Iterator
-from statistics import fmean
 from typing import Any
 
 import mxnet as mx
@@ -198,9 +197,9 @@ class Loop:
 def split_step(seconds: float, spans: dict[str, dict[str, float]]) -> dict[str, float]:
     """Where the average worker's time went. "waiting" is for the slowest worker, and "wire" is all the rest."""
     workers = [span for span in spans.values() if "compute" in span]
-    data, compute = fmean([span["data"] for span in workers]), fmean([span["compute"] for span in workers])
-    slowest = max(span["data"] + span["compute"] for span in workers)
-    update = max(span.get("update", 0.0) for span in spans.values())
+    data, compute = (sum([span[phase] for span in workers]) / len(workers) for phase in ("data", "compute"))
+    slowest = max([span["data"] + span["compute"] for span in workers])
+    update = max([span.get("update", 0.0) for span in spans.values()])
     wire = max(0.0, seconds - slowest - update)
     return {
         "data": data,

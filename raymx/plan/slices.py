@@ -1,6 +1,7 @@
 """How a batch is cut into slices, and the slices dealt to workers."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 
@@ -17,15 +18,16 @@ def apportion(total: int, loads: Sequence[float]) -> list[int]:
     return shares
 
 
-def _runs(total: int, loads: Sequence[float]) -> list[range]:
-    return [range(*ends) for ends in pairwise(accumulate(apportion(total, loads), initial=0))]
+@lru_cache(maxsize=16)  # Nearly every step asks what the last one did.
+def _runs(total: int, loads: tuple[float, ...]) -> tuple[range, ...]:
+    return tuple(range(*ends) for ends in pairwise(accumulate(apportion(total, loads), initial=0)))
 
 
 def cut_batch(rows: int, loads: Sequence[float]) -> list[range]:
     """The rows of each slice. None is empty, so a short batch has fewer slices."""
-    return [run for run in _runs(rows, loads) if run]
+    return [run for run in _runs(rows, tuple(loads)) if run]
 
 
 def deal(slices: int, loads: Sequence[float]) -> list[range]:
     """The slices of each worker. They are neighbours, so that it can add them up itself."""
-    return _runs(slices, loads)
+    return list(_runs(slices, tuple(loads)))

@@ -256,7 +256,7 @@ class Coordinator:
         ]
         hands = {alone: range(len(slices))} if alone else self.dealer.deal(len(slices))
         for worker in [alone] if alone else self.crew.lineup.workers:
-            worker.rows = sum(len(cuts[index]) for index in hands.get(worker, ()))
+            worker.rows = cuts[hand[-1]].stop - cuts[hand[0]].start if (hand := hands.get(worker)) else 0
         attempt.hands = {worker.name: slices[hand.start : hand.stop] for worker, hand in hands.items()}
         attempt.counting, attempt.servers = "valid" in self._job.worker.program.weightings, len(self._holders)
         self._order(attempt)

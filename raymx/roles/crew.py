@@ -77,17 +77,16 @@ class Crew:
         broke, failure = False, None
         for packet in self.roster.poll(timeout_s):
             message = packet.message
-            if isinstance(message, m.Failed):
+            if handler := self.handlers.get(type(message)):
+                handler(message, packet)
+            elif isinstance(message, m.Failed):
                 failure = failure or (packet if self.roster.is_news(message) else None)
             elif isinstance(message, m.Unreachable):
                 if message.generation == self.roster.generation:
                     self.roster.note_cut_link(packet.sender, message.peer)
                     broke = True
-            elif isinstance(message, m.Serving):
-                if message.generation == self.roster.generation:
-                    self._unready.discard(packet.sender)
-            else:
-                self.handlers[type(message)](message, packet)
+            elif isinstance(message, m.Serving) and message.generation == self.roster.generation:
+                self._unready.discard(packet.sender)
         broke |= len(self.roster.lost) > self._seen_losses
         self._seen_losses = len(self.roster.lost)
         self.is_whole &= not (broke or failure)

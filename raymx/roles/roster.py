@@ -17,6 +17,7 @@ from raymx.wire.packet import Packet
 
 _TICK_S = 0.1
 _BARRED_S = 20.0
+_OUR_NEWS = {m.Beat, m.Hello, m.Loaded, m.Closed}
 
 
 @dataclass(eq=False)
@@ -89,15 +90,16 @@ class Roster:
         others = []
         for packet in packets:
             if entry := self.entries.get(packet.sender):
-                if not isinstance(packet.message, m.Closed):
-                    entry.heard_at, entry.seen_at = self.net.listened_s, now
-                if not self._hear(entry, packet.message, now):
+                entry.heard_at, entry.seen_at = self.net.listened_s, now
+                if type(packet.message) in _OUR_NEWS:
+                    self._hear(entry, packet.message)
+                else:
                     others.append(packet)
         if now - self._tended_at >= _TICK_S:
             self.tend()
         return others
 
-    def _hear(self, entry: Entry, message: m.Message, now: float) -> bool:
+    def _hear(self, entry: Entry, message: m.Message) -> None:
         if isinstance(message, m.Beat):
             entry.beat = message
         elif isinstance(message, m.Hello):
@@ -108,11 +110,7 @@ class Roster:
             entry.job, entry.beat = message.job, m.Beat()
             self._line_up()
         elif isinstance(message, m.Closed):
-            entry.seen_at = now
             self.lose(entry, message.reason)
-        else:
-            return False
-        return True
 
     def is_news(self, message: m.Failed) -> bool:
         return message.job == self.job and message.generation in (0, self.generation)

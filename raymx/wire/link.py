@@ -45,9 +45,16 @@ def _kinds(base: type[Message]) -> Iterator[type[Message]]:
         yield from _kinds(kind)
 
 
+def _decode(header: bytearray) -> Any:
+    try:
+        return _decoder().decode(header)
+    except msgspec.ValidationError:
+        _decoder.cache_clear()  # A module that was imported since may have added kinds of message.
+        return _decoder().decode(header)
+
+
 @cache
-def _decoder(known: int) -> msgspec.msgpack.Decoder[Any]:
-    """`known` counts the kinds of message, to which a module that is imported later may add."""
+def _decoder() -> msgspec.msgpack.Decoder[Any]:
     messages: Any = Union[tuple(_kinds(Message))]  # noqa: UP007
     return msgspec.msgpack.Decoder(tuple[messages, list[tuple[str, tuple[int, ...]]], int, bool])
 
@@ -83,6 +90,19 @@ class Link:
             views.extend(raw_bytes(array) for array in arrays if array.size)
         self.outbox.append((views, segments))
 
+    def send_bare(self, message: Message) -> bool:
+        """The short way for a message without arrays, as most are. Says whether it has gone; if not, it is queued."""
+        header = _encode((message, (), 0, False))
+        frame, sent = _LENGTH.pack(len(header)) + header, 0
+        if self.sock and not self.outbox:
+            try:  # noqa: SIM105
+                sent = self.sock.send(frame, socket.MSG_NOSIGNAL)
+            except OSError:  # `flush` will meet the same.
+                pass
+        if sent < len(frame):
+            self.outbox.append((deque([memoryview(frame)[sent:]]), ()))
+        return sent == len(frame)
+
     def flush(self) -> None:
         """Send what the socket takes now."""
         while self.outbox and self.sock:
@@ -110,7 +130,8 @@ class Link:
                 if not nbytes:
                     raise BrokenLink("its connection closed")
                 _advance(self._unfilled, nbytes)
-            self._parse(packets, landing)
+            if self._arriving:
+                self._parse(packets, landing)
         except BlockingIOError:
             pass
         except (msgspec.DecodeError, TypeError, ValueError, IndexError, MemoryError) as error:
@@ -141,14 +162,18 @@ class Link:
             if self._arriving:
                 packets.append(self._arriving)
                 self._arriving = None
-            if len(inbox) < _LENGTH.size or inbox.startswith(_CRASH[: _LENGTH.size]):
+            if (size := len(inbox)) < _LENGTH.size:
                 return
             end = _LENGTH.size + _LENGTH.unpack_from(inbox)[0]
-            if end > MOST_HEADER_BYTES:
+            if end > MOST_HEADER_BYTES and not inbox.startswith(_CRASH[: _LENGTH.size]):
                 raise BrokenLink(f"it announced a header of {end} bytes")
-            if len(inbox) < end:
+            if size < end:
                 return
-            self._begin(landing, *_decoder(len(Message.__subclasses__())).decode(inbox[_LENGTH.size : end]))
+            message, forms, fds, packed = _decode(inbox[_LENGTH.size : end])
+            if forms or fds:
+                self._begin(landing, message, forms, fds, packed)
+            else:
+                packets.append(Packet(self.name, message))
             while self._unfilled and end < len(inbox):
                 nbytes = min(len(self._unfilled[0]), len(inbox) - end)
                 self._unfilled[0][:nbytes] = inbox[end : end + nbytes]

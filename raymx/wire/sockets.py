@@ -80,7 +80,10 @@ class SocketNetwork:
                 return  # Its link has closed, and our owner has been told.
             link = self._routes[to] = Link(None, to)
             threading.Thread(target=self._dial, args=(link, self._peers[to]), daemon=True).start()
-        link.queue(message, arrays, segments)
+        if arrays or segments:
+            link.queue(message, arrays, segments)
+        elif link.send_bare(message):
+            return
         self._flush(link)
 
     def hand_over(self, message: Message, arrays: Sequence[np.ndarray]) -> None:
