@@ -19,7 +19,7 @@ from benchmarks.timing import StepClock, judged
 RESNET_152 = Path(__file__).resolve().parents[2] / "shared/models/resnet-152/resnet-152-symbol.json"
 
 
-def measure(name: str) -> None:
+def measure(name: str, workers: int) -> None:
     if name == "resnet18":
         symbol, rows, batch_size, every, steps = NETS[name].symbol(), NETS[name].rows(256), 64, 12, 60
     else:
@@ -36,7 +36,7 @@ def measure(name: str) -> None:
         with raymx.Trainer(
             raymx.Model(symbol, initializer=mx.init.Xavier()),
             optimizer="adam",
-            workers=2,
+            workers=workers,
             checkpoint=settings,
             verbose=False,
         ) as trainer:
@@ -48,7 +48,7 @@ def measure(name: str) -> None:
             with peak_of(lambda: driver.memory_info().rss) as peak:
                 trainer.fit(*rows, num_epoch=1, epoch_size=steps, batch_size=batch_size, callbacks=[clock, note_idle])
         state = sum(path.stat().st_size for path in Path(folder).glob("step-*/*.params"))
-    print(f"{name}: the state is {state / 1e6:.0f} MB")
+    print(f"{name} on {workers} worker(s): the state is {state / 1e6:.0f} MB")
     print("  the driver's peak above idle, over the state:", judged((peak[0] - idle[0]) / state, most=1.5))
     if name == "resnet18":
         ms = [1000 * step.seconds for step in clock.steps]
@@ -67,8 +67,9 @@ def measure(name: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("net", nargs="?", choices=["resnet18", "resnet-152"])
-    if net := parser.parse_args().net:
-        measure(net)
-    else:
-        for net in ["resnet18", *["resnet-152"] * RESNET_152.exists()]:  # Each in a fresh driver.
-            subprocess.run([sys.executable, "-m", "benchmarks.checkpoints", net], check=True)
+    parser.add_argument("--workers", type=int, default=2)
+    if (options := parser.parse_args()).net:
+        measure(options.net, options.workers)
+    else:  # Each in a fresh driver. On two cores, one worker leaves a core for the copy and the writer.
+        for case in [["resnet18"], ["resnet18", "--workers=1"], *[["resnet-152"]] * RESNET_152.exists()]:
+            subprocess.run([sys.executable, "-m", "benchmarks.checkpoints", *case], check=True)

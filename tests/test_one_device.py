@@ -388,3 +388,9 @@ def test_the_legacy_symbol_trains(shared):
     assert_close(
         *({name: each[name] for name in values if "gamma" not in name} for each in (got.arg_params, expected)), 1e-4
     )
+
+
+@pytest.mark.parametrize("bad", [-1, 100])
+def test_an_id_outside_a_sparse_embedding_is_named(bad):
+    with pytest.raises(raymx.InputError, match=f"the id {bad}, but 'embed_weight' has the rows 0 to 99"):
+        local(embedding()).fit(np.array([[1, 2], [3, bad]]), np.zeros(2), layout="rowmajor")

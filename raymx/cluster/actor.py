@@ -96,6 +96,8 @@ class Host:
     def run(self, posting: Posting) -> None:
         self._thread = threading.get_ident()
         net = report_for_duty(posting, self._beat)
+        if not posting.listens:
+            _import_mxnet_alone()
         module, _, name = posting.role.partition(":")
         handle = getattr(import_module(module), name)(net, self._shelf).handle
         if not posting.listens:  # A worker that is woken must not push aside the server that is yet to wake the others.
@@ -123,6 +125,16 @@ class Host:
         foreign = [frame for frame in frames.values() if _is_custom_op(frame)]
         stack = traceback.extract_stack(foreign[0] if foreign else frames[self._thread], 3)
         return Beat(busy_s, " < ".join(f"{each.name} ({each.filename}:{each.lineno})" for each in reversed(stack)))
+
+
+def _import_mxnet_alone() -> None:
+    """It would import scikit-learn, only to give FeedForward a base class, and take twice as long."""
+    is_hidden = sys.modules.setdefault("sklearn", None) is None  # type: ignore[arg-type]
+    try:
+        import_module("mxnet")
+    finally:
+        if is_hidden:
+            del sys.modules["sklearn"]
 
 
 def _is_custom_op(frame: Any) -> bool:

@@ -56,6 +56,25 @@ class Graph:
         places = {at for at, node in enumerate(self.nodes) if node["op"] == "null" and node["name"] == name}
         return {node["op"] for node in self.nodes if any(entry[0] in places for entry in node["inputs"])}
 
+    def table_of(self, ids: str) -> str | None:
+        """The variable that the variable `ids` looks rows up in, if that is the only use of both."""
+        uses = [(node, [self.nodes[entry[0]] for entry in node["inputs"]]) for node in self.nodes]
+        uses += [({"op": "output"}, [self.nodes[entry[0]]]) for entry in self.outputs]
+
+        def users(name: str) -> list[tuple[Node, list[Node]]]:
+            return [use for use in uses if any(each["op"] == "null" and each["name"] == name for each in use[1])]
+
+        match users(ids):
+            case [({"op": "Embedding"}, [{"name": first}, {"op": "null", "name": table}])] if first == ids:
+                return table if len(users(table)) == 1 else None
+        return None
+
+    def resize_table(self, table: str, rows: int) -> None:
+        for node in self.nodes:
+            if node["op"] == "Embedding" and (weight := self.nodes[node["inputs"][1][0]])["name"] == table:
+                node["attrs"]["input_dim"] = str(rows)
+                weight.get("attrs", {}).pop("__shape__", None)
+
     def label_of(self, head: Node) -> str | None:
         """The variable whose values, in their order, are this loss layer's labels."""
         if len(head["inputs"]) < 2:

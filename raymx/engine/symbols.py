@@ -1,5 +1,6 @@
 """Running a Symbol, or the buckets of a `sym_gen`, on executors."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from raymx.engine.arrays import Staged, to_ndarray
 from raymx.engine.binding import Binding
 from raymx.engine.chatter import hushed
 from raymx.engine.graph import Graph, scale_name
+from raymx.engine.lookup import Lookup
 from raymx.engine.program import Device, Handovers, Late, Outcome, Predictor, Program, Runner
 from raymx.errors import InputError, gist, listing
 from raymx.seeding import seeded
@@ -65,7 +67,9 @@ class SymbolProgram(Program):
 class Bound:
     """One executor, with the buffers of its inputs."""
 
-    def __init__(self, owner: "Executors", graph: Graph, names: list[str], batch: Batch, *, train: bool) -> None:
+    def __init__(self, owner: "Executors", graph: Graph, names: list[str], batch: Batch, purpose: str) -> None:
+        train = purpose != "predict"
+        self.lookups = owner.lookups(graph, names, batch) if purpose == "train" else {}  # By the place of their ids.
         symbol, self.may_draw = graph.symbol(), graph.may_draw()
         self._inputs = owner.program.inputs
         self._slots: dict[int, Any] = {}
@@ -76,9 +80,11 @@ class Bound:
             elif name in used:
                 self._slots[place] = Staged(np.zeros(array.shape, each.dtype), owner.place(name))
                 given[name] = self._slots[place].nd
+        given |= {each.name: each.small.nd for each in self.lookups.values()}
         given |= _zeros_for_the_rest(symbol, given, owner.place)
         self.scales = {head: given[scale_name(head)] for head in range(len(graph.heads)) if scale_name(head) in given}
         gradients = {name: array for name, array in owner.gradients.items() if train and name in used}
+        gradients |= {each.name: each.gradient for each in self.lookups.values()}
         self.idle = frozenset(owner.keys[name] for name in owner.gradients if name not in used)
         with hushed():
             self.executor = symbol.bind(
@@ -94,10 +100,12 @@ class Bound:
     def load(self, batch: Batch) -> None:
         for place, slot in self._slots.items():
             each = self._inputs[place]
+            array = each.cast(batch.arrays[place])
             if each.sparse:
-                to_ndarray(each.cast(batch.arrays[place]), each.dtype).copyto(slot)
+                to_ndarray(array, each.dtype).copyto(slot)
             else:
-                np.copyto(slot.host, each.cast(batch.arrays[place]), casting="unsafe")
+                array = self.lookups[place].renumber(array) if place in self.lookups else array
+                np.copyto(slot.host, array, casting="unsafe")
                 slot.upload()
 
 
@@ -132,6 +140,7 @@ class Executors:
         self.keys = {tensor.name: key for key, tensor in enumerate(program.layout.tensors)}
         self.values: dict[str, Any] = {}
         self.gradients: dict[str, Any] = {}
+        self.tables: dict[str, np.ndarray] = {}  # The weights whose gradient is row-sparse.
         self.first: Any = None  # Later training executors share its memory.
         self._attrs = program.symbol.attr_dict() if device.group2ctx else {}
         self._bound: OrderedDict[Hashable, Bound] = OrderedDict()
@@ -140,13 +149,23 @@ class Executors:
         group = self._attrs.get(name, {}).get("__ctx_group__")
         return (self.device.group2ctx or {}).get(group, self.device.ctx)
 
+    def lookups(self, graph: Graph, names: list[str], batch: Batch) -> dict[int, Lookup]:
+        """Cuts down, in `graph`, each sparse embedding that has more rows than its input has ids."""
+        lookups = {}
+        for place, (name, ids) in enumerate(zip(names, batch.arrays) if self.tables else ()):
+            table, count = graph.table_of(name), math.prod(ids.shape)
+            if table and table in self.tables and count < len(self.tables[table]):
+                graph.resize_table(table, count)
+                lookups[place] = Lookup(table, self.tables[table], count, self.place(table))
+        return lookups
+
     def loaded(self, purpose: str, batch: Batch, rewrite: Callable[[Graph], None] | None = None) -> Bound:
         key = (purpose, batch.bucket, *(array.shape for array in batch.arrays))
         if key not in self._bound:
             graph, names = self.program.graph(batch.bucket)
             if rewrite:
                 rewrite(graph)
-            self._bound[key] = Bound(self, graph, names, batch, train=purpose != "predict")
+            self._bound[key] = Bound(self, graph, names, batch, purpose)
             if self.first is None and purpose == "train":
                 self.first = self._bound[key].executor
             if len(self._bound) > MOST_EXECUTORS:
@@ -182,6 +201,7 @@ class SymbolRunner:
         names = [tensor.name for tensor in program.layout.tensors]
         executors.values = dict(zip(names, self._binding.values))
         executors.gradients = {names[key]: array for key, array in self._binding.gradients.items()}
+        executors.tables = {names[key]: program.layout.value(weights, key) for key in program.layout.keys("sparse")}
         # Control flow and shapes that depend on values make `forward` wait. These operators have neither.
         self._never_waits = program.loss is None and program.sym_gen is None and Graph(program.symbol).is_row_by_row()
         self._begun: Bound | None = None
@@ -229,6 +249,8 @@ class SymbolRunner:
         with self._program.custom_op_errors(), seeded(seed if bound.may_draw and not begun else None):
             losses = None if begun else self._launch(bound, batch, scales)
             sparse = self._binding.end_slice(share, bound.idle, early)
+        for lookup in bound.lookups.values():
+            sparse[self._executors.keys[lookup.name]] = lookup.rows(self._program.layout.gradient_dtype)
         lines = [(name, text) for _, name, text in monitor.toc()] if monitor else ()
         outputs = [output.asnumpy() for output in bound.executor.outputs]
         return Outcome(outputs, None if losses is None else losses.asnumpy(), sparse, bound.idle, lines)

@@ -166,7 +166,7 @@ class SocketNetwork:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, min(timeout_s, 3600))
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-            # BBR sizes its window for an empty link, and stalls when its ACKs queue behind the data going the other way.
+            # BBR sizes its window for an empty link, and stalls when its ACKs queue behind data going the other way.
             with contextlib.suppress(OSError):
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"cubic")
             if name.startswith("server"):  # A worker may rightly be too busy to read.
