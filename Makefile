@@ -6,8 +6,9 @@ BIN := $(abspath $(VENV))/bin
 WRAP ?=
 RUN := PATH="$(BIN):$$PATH" $(WRAP)
 HOROVOD := .venv-horovod
+BENCHMARKS := coordinator softmax footprint startup faults checkpoints sparse data
 
-.PHONY: demo test test-slow test-cluster test-zoo lint bench bench-all horovod soak env-%
+.PHONY: demo test test-slow test-cluster test-zoo lint bench bench-steps horovod soak env-%
 
 demo: env-examples
 	$(RUN) python examples/digits.py
@@ -28,17 +29,21 @@ test-cluster: env-test
 lint: env-lint
 	$(BIN)/ruff check . && $(BIN)/ruff format --check . && $(BIN)/mypy && $(BIN)/lint-imports
 
-bench: env-examples
-	$(RUN) python -m benchmarks.steps $(if $(wildcard $(HOROVOD)/built),--horovod $(HOROVOD)/bin/python)
+# Every figure of docs/performance.md, in about an hour. The test hosts need what test-cluster does.
+bench: bench-steps
+	for each in $(BENCHMARKS); do $(RUN) python -m benchmarks.$$each || exit; done
+	PATH="$(BIN):$$PATH" python -m benchmarks.hosts --horovod $(HOROVOD)/bin/python
+	$(RUN) python -m benchmarks.projection
+	$(BIN)/python -m benchmarks.chart
 
-bench-all: horovod
-	$(MAKE) bench
-	for each in faults checkpoints sparse data startup; do $(RUN) python -m benchmarks.$$each || exit; done
+bench-steps: env-bench horovod
+	$(RUN) python -m benchmarks.steps --horovod $(HOROVOD)/bin/python
 
 soak: env-examples
 	$(RUN) python -m benchmarks.soak
 
-# Horovod needs an older NumPy, a C++ compiler, CMake and Debian's libopenmpi-dev. It builds in about four minutes.
+# Horovod needs an older NumPy, a C++ compiler, CMake and Debian's libopenmpi-dev and openmpi-bin.
+# It builds in about four minutes.
 horovod: $(HOROVOD)/built
 $(HOROVOD)/built:
 	$(PYTHON) -m venv $(HOROVOD)

@@ -3,6 +3,7 @@
 import argparse
 import io
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -85,11 +86,11 @@ def main() -> None:
     array = {
         (times, workers): fresh("array", times * ROWS, workers) for times, workers in ((1, 2), (10, 2), (1, 4), (10, 4))
     }
+    pairs = [(array[1, 2], array[10, 2])] + [(fresh("array", ROWS), fresh("array", 10 * ROWS)) for _ in range(2)]
+    growth = statistics.median(large["seconds"] / small["seconds"] for small, large in pairs)
     files = {kind: [fresh(kind, times * FILE_ROWS) for times in (1, 10)] for kind in ("recordio", "ray data")}
     added_mb = 9 * ROWS * 784 * 4 / 1e6
-    rows = [
-        ["Time of an epoch at ten times the rows", judged(array[10, 2]["seconds"] / array[1, 2]["seconds"], most=11)]
-    ]
+    rows = [["Time of an epoch at ten times the rows", judged(growth, most=11)]]
     for workers in (2, 4):  # The script's own array is the first copy.
         rows.append(
             [

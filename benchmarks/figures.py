@@ -15,5 +15,5 @@ def save(name: str, figures: Any) -> None:
 
 def load(name: str) -> Any:
     if not (path := FOLDER / f"{name}.json").exists():
-        sys.exit(f"there are no figures for {name!r} yet. `make bench-all` measures them.")
+        sys.exit(f"there are no figures for {name!r} yet. `make bench` measures them.")
     return json.loads(path.read_text())

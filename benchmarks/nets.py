@@ -35,10 +35,12 @@ class Net(NamedTuple):
         with mx.name.NameManager():
             return mx.sym.SoftmaxOutput(self.block()(mx.sym.var("data")), name="softmax")
 
+    def sizes(self) -> list[int]:
+        """Of the parameters."""
+        return [int(np.prod(shape)) for shape in self.symbol().infer_shape(data=(1, *self.shape))[0][1:-1]]
+
     def nbytes(self) -> int:
-        """Of the weights."""
-        shapes = self.symbol().infer_shape(data=(1, *self.shape))[0]
-        return 4 * int(sum(np.prod(shape) for shape in shapes[1:-1]))
+        return 4 * sum(self.sizes())
 
     def rows(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         random = np.random.default_rng(0)

@@ -1,0 +1,111 @@
+"""A model of a step's time, checked against the measured runs, and projected to 256 devices.
+
+Its inputs are measured apart from the runs that it is checked on: the floor, the driver's time for each member, the step
+of a network too small to count, and the speed of the server's kernels.
+"""
+
+import statistics
+import timeit
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks import figures
+from benchmarks.hosts import HALVED
+from benchmarks.nets import MOMENTUM, NETS, Net, dense
+from benchmarks.timing import judged, print_table, time_fit, trainer_for
+from raymx.engine.gradients import Part
+from raymx.engine.optimizer import Schedule, fused_rule
+from raymx.engine.rules import Recipe
+from raymx.engine.summing import subtree_sums
+from raymx.engine.updater import ShardUpdater
+from raymx.plan.layout import Layout, Tensor, cut_shards
+
+PAYLOAD = 1448 / 1514  # Of an Ethernet frame.
+FORWARD = 1 / 3  # Of a pass.
+DEVICES_A_HOST, GBITS = 8, (1, 10, 100)
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Of one network, in ms."""
+
+    floor: float
+    protocol: float
+    per_member: float
+    add: float  # One further gradient in the server's sum.
+    update: float  # The check and the update of all the weights, from two gradients.
+    nbytes: int
+    largest: float  # The largest tensor's share of the weights.
+
+    def overheads(self, hosts: int, workers: int, gbits: float = 1, *, halved: bool = False) -> dict[str, float]:
+        """What a step takes beyond the floor, with `workers` on each host."""
+        one_way = (hosts - 1) / hosts * self.nbytes / (1 + halved) * 8 / (gbits * PAYLOAD * 1e6)
+        # Weights come in during the forward pass, and gradients leave during the backward one. Neither can while the
+        # largest layer computes, since it needs all of its weights and gives all of its gradient at once.
+        cover = self.floor * (1 - self.largest)
+        wire = max(0, one_way - FORWARD * cover) + max(0, one_way - (1 - FORWARD) * cover)
+        return {
+            "link": wire,
+            "driver": self.protocol + self.per_member * max(0, hosts * (workers + 1) - 3),
+            "server": self.update / hosts + self.add * (workers - 2 if hosts == 1 else workers - 1),
+        }
+
+    def step(self, hosts: int, workers: int, gbits: float = 1, *, halved: bool = False) -> float:
+        return self.floor + sum(self.overheads(hosts, workers, gbits, halved=halved).values())
+
+
+def kernel_ms(net: Net, gradients: int) -> float:
+    size, rule = net.nbytes() // 4, fused_rule(Schedule(*net.optimizer).optimizer)
+    layout = Layout([Tensor("all", (size,), "float32", "dense")])
+    recipe = Recipe(rule, None, "anywhere", False, (1.0,), (0.0,), 0)
+    updater = ShardUpdater(layout, cut_shards(layout, 1, "anywhere")[0], recipe, np.zeros(layout.nbytes, np.uint8), 2)
+    (total,) = subtree_sums([Part((at, at + 1), np.ones(size, np.float32), {}) for at in range(gradients)], gradients)
+
+    def once() -> None:
+        updater.sweeper.inspect(total, False)
+        updater.apply(total, 0.01, 1.0)
+
+    return 1000 * statistics.median(timeit.repeat(once, number=1, repeat=15))
+
+
+def measure_costs() -> dict[str, Costs]:
+    tiny, driver = Net(dense, (4,), 2, MOMENTUM, 2000), figures.load("coordinator")
+    with trainer_for(tiny) as trainer:
+        protocol = time_fit(trainer, tiny).mean_ms
+    costs = {}
+    for name, floors in figures.load("one host")["Floor"].items():
+        net, update = NETS[name], kernel_ms(NETS[name], 2)
+        add, sizes = max(0.0, kernel_ms(net, 8) - update) / 6, net.sizes()
+        floor, per_member = statistics.median(floors), driver["256"] / 256
+        costs[name] = Costs(floor, protocol, per_member, add, update, net.nbytes(), max(sizes) / sum(sizes))
+    return costs
+
+
+def check(costs: dict[str, Costs]) -> None:
+    one, two = figures.load("one host"), figures.load("two hosts")
+    runs = [(f"{name}, one host", costs[name].step(1, 2), ms) for name, ms in one["raymx"].items()]
+    runs += [(f"{name}, two hosts", costs[name].step(2, 1), ms) for name, ms in two["raymx"].items()]
+    runs += [(f"{name}, two hosts, float16", costs[name].step(2, 1, halved=True), ms) for name, ms in two[HALVED].items()]
+    for spread, ms in figures.load("more hosts").items():
+        hosts, workers = map(int, spread.split())
+        runs += [(f"wide, {hosts} hosts", costs["wide"].step(hosts, workers), [ms])] * (hosts > 2)
+    rows = [
+        [name, f"{said:.3g}", f"{(ms := statistics.median(times)):.3g}", judged(100 * abs(said / ms - 1), most=20)]
+        for name, said, times in runs
+    ]
+    print_table(["ms a step", "Model", "Measured", "Percent off (target)"], rows)
+
+
+def project(costs: dict[str, Costs]) -> None:
+    def cell(each: Costs, gbits: float) -> str:
+        overheads = each.overheads(256 // DEVICES_A_HOST, DEVICES_A_HOST, gbits)
+        return f"{each.floor / (each.floor + sum(overheads.values())):.0%}, {max(overheads, key=overheads.__getitem__)}"
+
+    rows = [[f"{gbits} Gbit/s", *(cell(each, gbits) for each in costs.values())] for gbits in GBITS]
+    print_table(["Projected efficiency, first bottleneck", *costs], rows)
+
+
+if __name__ == "__main__":
+    check(costs := measure_costs())
+    project(costs)
