@@ -16,7 +16,7 @@ import ray
 from PIL import Image
 
 import raymx
-from benchmarks.memory import peak_of, run_mb
+from benchmarks.memory import heap_mb, peak_of, run_mb
 from benchmarks.nets import NETS
 from benchmarks.timing import judged, print_table, trainer_for
 from raymx.cluster.connection import Connection
@@ -65,6 +65,7 @@ def measure(kind: str, rows: int, workers: int) -> dict[str, float]:
         with (
             trainer_for(NET, workers=workers, optimizer_params={"learning_rate": 1e-5, "momentum": 0.9}) as trainer,
             peak_of(lambda: run_mb(trainer), 1.0) as peak,
+            peak_of(lambda: heap_mb(trainer), 0.1) as heap,
         ):
             seconds = trainer.fit(
                 *data,
@@ -74,7 +75,7 @@ def measure(kind: str, rows: int, workers: int) -> dict[str, float]:
                 ),
             ).history[0]["seconds"]
         connection.close()
-    return {"seconds": seconds, "mb": max(peak)}
+    return {"seconds": seconds, "mb": max(peak), "heap": heap[0]}
 
 
 def fresh(kind: str, rows: int, workers: int = 2) -> dict[str, float]:
@@ -102,6 +103,8 @@ def main() -> None:
         [f"Peak memory with ten times the {kind}", judged(large["mb"] / small["mb"], most=1.25)]
         for kind, (small, large) in files.items()
     ]
+    small, large = files["ray data"]
+    rows.append(["The same without Ray's object store", f"{large['heap'] / small['heap']:.3g}"])
     rows.append(
         [
             "RecordIO, times as fast as Module with ImageRecordIter",

@@ -1,7 +1,7 @@
 """A model of a step's time, checked against the measured runs, and projected to 256 devices.
 
-Its inputs are measured apart from the runs that it is checked on: the floor, the driver's time for each member, the step
-of a network too small to count, and the speed of the server's kernels.
+Its inputs are measured apart from the runs that it is checked on: the floor, the driver's time for each member, the
+step of a network too small to count, and the speed of the server's kernels.
 """
 
 import statistics
@@ -86,7 +86,9 @@ def check(costs: dict[str, Costs]) -> None:
     one, two = figures.load("one host"), figures.load("two hosts")
     runs = [(f"{name}, one host", costs[name].step(1, 2), ms) for name, ms in one["raymx"].items()]
     runs += [(f"{name}, two hosts", costs[name].step(2, 1), ms) for name, ms in two["raymx"].items()]
-    runs += [(f"{name}, two hosts, float16", costs[name].step(2, 1, halved=True), ms) for name, ms in two[HALVED].items()]
+    runs += [
+        (f"{name}, two hosts, float16", costs[name].step(2, 1, halved=True), ms) for name, ms in two[HALVED].items()
+    ]
     for spread, ms in figures.load("more hosts").items():
         hosts, workers = map(int, spread.split())
         runs += [(f"wide, {hosts} hosts", costs["wide"].step(hosts, workers), [ms])] * (hosts > 2)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import io
 import random
 import struct
 import tracemalloc
@@ -12,10 +13,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from PIL import Image
 
 from raymx import InputError
 from raymx.data import files, read_csv, read_idx, read_libsvm, read_recordio
 from raymx.data.recordio import RecordFile
+from raymx.engine.images import ImageDecoder
 from tests.test_data import idx_bytes, png, rec_file, written
 
 CLEAN = "größe,net weight,kind\n1.5,-20,oak\n0.25,3000,élm\n7,4.125,oak\n"
@@ -190,3 +193,15 @@ def test_fuzzed_files_are_read_or_refused_and_nothing_else(read, tmp_path):
         with contextlib.suppress(InputError):
             readable += len(read(written(tmp_path / "fuzzed", bytes(data)))) > 0
     assert 10 < readable < 490
+
+
+@pytest.mark.parametrize("form", ["jpeg", "png", "bmp"])
+def test_images_decode_as_in_mxnet_whatever_came_before(form):
+    decoder = ImageDecoder()
+    for height, width in [(5, 7), (90, 60), (8, 8)]:
+        pixels = np.random.RandomState(0).randint(256, size=(height, width, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(file := io.BytesIO(), form)
+        np.testing.assert_array_equal(decoder.decode(file.getvalue()), mx.image.imdecode(file.getvalue()).asnumpy())
+        for length in range(0, len(file.getvalue()) - 8, 13 * width):
+            with pytest.raises((ValueError, mx.MXNetError)):
+                decoder.decode(file.getvalue()[:length])

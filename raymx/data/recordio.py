@@ -4,7 +4,6 @@ A record is one or more parts, each a magic number, 3 bits of flag, 29 of length
 data are a 24-byte header, any labels beyond the first, and an encoded image.
 """
 
-import ctypes
 import inspect
 import os
 import socket
@@ -12,6 +11,7 @@ import struct
 import weakref
 from array import array
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import mxnet as mx
@@ -20,6 +20,8 @@ import numpy as np
 from raymx.data.dataset import DatasetSource
 from raymx.data.files import PathLike
 from raymx.data.source import Source
+from raymx.engine.arrays import view
+from raymx.engine.images import ImageDecoder
 from raymx.errors import InputError, gist
 
 _MAGIC = 0xCED7230A
@@ -104,27 +106,27 @@ class _Images:
     def __len__(self) -> int:
         return len(self._records)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_decoder"}
+
+    @cached_property
+    def _decoder(self) -> ImageDecoder:
+        return ImageDecoder()
+
     def __getitem__(self, record: int) -> tuple[Any, Any]:
         data = self._records[record]
         try:
             count, label, _, _ = _HEADER.unpack_from(data)
             label = np.frombuffer(data, np.float32, count, _HEADER.size) if count else np.float32(label)
-            image = _decode(data[_HEADER.size + 4 * count :])
-            pixels = image.asnumpy()  # MXNet raises only when someone looks.
+            pixels = self._decoder.decode(data[_HEADER.size + 4 * count :])
         except (struct.error, ValueError, mx.MXNetError) as error:
             raise InputError(
                 f"record {record} of {self._records.path} is no image that decodes: {gist(error)}"
             ) from error
         if self._transform is None:
             return pixels.transpose(2, 0, 1), label
+        image = view(pixels)
         return self._transform(image, label) if self._takes_label else (self._transform(image), label)
-
-
-def _decode(encoded: bytes) -> Any:
-    """`mx.image.imdecode`, less the general array assignment that takes it longer than a small image's decoding."""
-    buffer = mx.nd.empty(max(1, len(encoded)), mx.cpu(), np.uint8)
-    mx.base.check_call(mx.base._LIB.MXNDArraySyncCopyFromCPU(buffer.handle, encoded, ctypes.c_size_t(len(encoded))))
-    return mx.image.imdecode(buffer)
 
 
 def _required_arguments(function: Callable[..., Any]) -> int:

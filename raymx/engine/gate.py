@@ -13,6 +13,8 @@ from typing import Any
 
 import mxnet as mx
 
+from raymx.engine.quirks import LIBRARY
+
 Release = Callable[[str], None]
 
 
@@ -51,7 +53,7 @@ def hold(arrays: Sequence[Any], priority: int, action: Callable[[Release], None]
     _waiting[number := next(_numbers)] = action
     handles = mx.base.c_handle_array(arrays)
     mx.base.check_call(
-        mx.base._LIB.MXEnginePushAsyncND(
+        LIBRARY.MXEnginePushAsyncND(
             _begin, ctypes.c_void_p(number), None, _HOST, None, 0, handles, len(arrays), None, priority, b"raymx", False
         )
     )

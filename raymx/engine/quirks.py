@@ -11,6 +11,7 @@ import numpy as np
 
 from raymx import shipping
 
+LIBRARY = mx.base._LIB
 OPTIMIZER_COUNTS = ("_index_update_count", "_all_index_update_counts")
 
 
