@@ -1,7 +1,7 @@
 """Makes MXNet 1.9.1 importable on NumPy 1.24 and later, which dropped `np.bool`.
 
-Import sorters put mxnet before raymx, and an actor may unpickle an MXNet object first, so a copy of this file runs
-at interpreter start. It imports nothing until someone asks for MXNet.
+Import sorters put mxnet before raymx, and an actor may unpickle an MXNet object first, so `_repair.pth` runs this
+file at interpreter start. It imports nothing until someone asks for MXNet.
 """
 
 import sys

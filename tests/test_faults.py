@@ -68,11 +68,11 @@ def strike(cluster, dice):
 
 
 @functools.cache
-def deliveries(slots, count, slices, servers, least_shard_values):
+def deliveries(slots, count, slices, servers, optimizer, least_shard_values):
     """How many messages a calm run has, so that a fault can fall on any of them."""
     cluster, seen = Cluster(slots), []
     cluster.board.watch = lambda to, packet: seen.append(type(packet.message))
-    survive(cluster, raymx.Workers(count, slices=slices), slices=slices, kvstore=raymx.Store(servers=servers))
+    survive(cluster, raymx.Workers(count, slices=slices), optimizer, slices, kvstore=raymx.Store(servers=servers))
     return sum(kind not in (m.Snap, m.Snapped) for kind in seen)
 
 
@@ -93,13 +93,14 @@ def test_random_fault_schedules_change_no_bit(seeds, monkeypatch):
             dice.choice([(4, 4), (3, 5), (5, 5)]),
         )
         servers, cluster, fired = dice.choice([None, None, 1, 3]), Cluster(slots, seed), []
-        first = dice.randrange(deliveries(slots, count, slices, servers, least) * 9 // 10)
+        optimizer = dice.choice(["adam", "adam", "nadam"])
+        first = dice.randrange(deliveries(slots, count, slices, servers, optimizer, least) * 9 // 10)
         for moment in [first, *(first + dice.choice([1, 3, 10, 30, 60]) for _ in range(dice.randint(0, 2)))]:
             counter = itertools.count()
             fired.append(
                 cluster.when(lambda *_, c=counter, at=moment: next(c) == at, functools.partial(strike, cluster, dice))
             )
-        options = {"optimizer": dice.choice(["adam", "adam", "nadam"]), "kvstore": raymx.Store(servers=servers)}
+        options = {"optimizer": optimizer, "kvstore": raymx.Store(servers=servers)}
         try:
             result = survive(cluster, raymx.Workers(count, slices=slices), slices=slices, **options)
         except BaseException as error:

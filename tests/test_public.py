@@ -4,6 +4,8 @@ import inspect
 import re
 import subprocess
 import sys
+import sysconfig
+import zipfile
 
 import pytest
 
@@ -56,3 +58,15 @@ def test_a_server_of_fused_kernels_needs_no_mxnet():
     subprocess.run(
         [sys.executable, "-c", "import sys, raymx.roles.server; assert 'mxnet' not in sys.modules"], check=True
     )
+
+
+def test_the_wheel_has_every_module_and_repairs_mxnet_by_itself(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {str(path.relative_to(ROOT)) for path in ROOT.glob("raymx/**/*.py")} <= set(wheel.namelist())
+        wheel.extractall(tmp_path / "site")
+    # With -S, no .pth file runs but the wheel's.
+    code = "import site, sys; site.addsitedir('site'); sys.path.append(sys.argv[1]); import mxnet"
+    code += "; assert 'raymx' not in sys.modules"
+    subprocess.run([sys.executable, "-S", "-c", code, sysconfig.get_path("purelib")], cwd=tmp_path, check=True)
