@@ -239,9 +239,9 @@ def test_buckets_against_bucketing_module(layout, monkeypatch):
     monkeypatch.setattr(
         symbols.Bound,
         "__init__",
-        lambda self, owner, graph, names, batch, train: (
+        lambda self, owner, graph, names, batch, purpose: (
             binds.append((owner, batch.bucket, batch.rows)),
-            real(self, owner, graph, names, batch, train=train),
+            real(self, owner, graph, names, batch, purpose),
         )[1],
     )
     batches, sym_gen = sentences(layout), lstm(layout)

@@ -44,6 +44,8 @@ def without_notices() -> contextlib.AbstractContextManager[Any]:
 def forget_token() -> None:
     """Ray reads its token once for each process, and the next cluster may have another."""
     raylet: Any = ray._raylet
+    if ray.__version__.startswith("2.60."):  # Tokens are off unless the environment says so, which it read on import.
+        raylet.Config.initialize("")
     raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
