@@ -42,8 +42,8 @@ def survive(cluster, workers=4, optimizer="adam", slices=4, callbacks=(), **opti
     return result
 
 
-def strike(cluster, dice):
-    """One random fault."""
+def strike(cluster, dice, has_begun):
+    """One random fault. Before step 1 a run rightly waits for all its workers, so the cluster keeps its room."""
     members, board = cluster.members(), cluster.board
     others = [node for node in list(cluster.slots)[1:] if cluster.members(node=node)]
     kind = dice.choice(["kill", "kill", "several", "workers", "freeze", "node", "drain", "cut", "join"])
@@ -60,7 +60,7 @@ def strike(cluster, dice):
         board.cut = [*board.cut, {dice.choice(others), "local"}]
     elif kind in ("node", "drain") and others:
         (cluster.lose_node if kind == "node" else cluster.draining.add)(dice.choice(others))
-        cluster.add_node(dice.randint(1, 3))
+        cluster.add_node(dice.randint(1, 3) if has_begun() else 3)
     else:
         cluster.add_node(2)
     if kind == "cut":
@@ -95,11 +95,10 @@ def test_random_fault_schedules_change_no_bit(seeds, monkeypatch):
         servers, cluster, fired = dice.choice([None, None, 1, 3]), Cluster(slots, seed), []
         optimizer = dice.choice(["adam", "adam", "nadam"])
         first = dice.randrange(deliveries(slots, count, slices, servers, optimizer, least) * 9 // 10)
+        fault = functools.partial(strike, cluster, dice, is_of_step(cluster, 1))
         for moment in [first, *(first + dice.choice([1, 3, 10, 30, 60]) for _ in range(dice.randint(0, 2)))]:
             counter = itertools.count()
-            fired.append(
-                cluster.when(lambda *_, c=counter, at=moment: next(c) == at, functools.partial(strike, cluster, dice))
-            )
+            fired.append(cluster.when(lambda *_, c=counter, at=moment: next(c) == at, fault))
         options = {"optimizer": optimizer, "kvstore": raymx.Store(servers=servers)}
         try:
             result = survive(cluster, raymx.Workers(count, slices=slices), slices=slices, **options)
