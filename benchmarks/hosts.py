@@ -97,7 +97,7 @@ def race(python: str | None, rounds: int) -> None:
 
 
 def carried(hosts: int, workers: int) -> tuple[float, float]:
-    """The ms of a step of wide, and the most bytes that a link carries one way in it, with headers and snapshots."""
+    """The ms of a step of wide, and the most bytes that a link carries one way in it, by the kernel's counters."""
     with cluster(hosts, workers) as lab:
         lab.on(1, "mkfifo marks")
         read = "on 1 cat marks; ip -json -statistics link"

@@ -157,9 +157,8 @@ class TestOnOneNode:
             result = trainer.fit(
                 X, y, num_epoch=4, batch_size=12, callbacks=[at_step(3, stall(3.5)), release, at_step(12, stall(600))]
             )
-        assert (
-            "worker-0" in (late := of_kind(result.events, events.Waiting)[0]).what and "now at forward (" in late.what
-        )
+        late = next(event for event in of_kind(result.events, events.Waiting) if event.step > 0)  # Not start-up's.
+        assert "worker-0" in late.what and "now at forward (" in late.what
         (lost,) = of_kind(result.events, events.MemberLost)
         assert lost.step >= 12 and "step_timeout_s=5" in lost.reason
 

@@ -148,9 +148,10 @@ class Crew:
         if have >= self.needed():
             return "a server to start"
         room = sum(node.slots for node in nodes if not node.draining)
+        lack = f", and the cluster's {len(nodes)} node(s) can hold {room}" if room < self.needed() else ""
         return (
             f"{self.needed()} worker(s) of {self.roster.workers.demand}: {have} are here, "
-            f"{len(self.roster.starting('worker'))} starting, and the cluster's {len(nodes)} node(s) can hold {room}"
+            f"{len(self.roster.starting('worker'))} starting{lack}"
         )
 
     def open(self, step: int, shards: int, share: Callable[[int], tuple[m.Holdings | None, list[Any]]]) -> None:
