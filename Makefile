@@ -29,7 +29,7 @@ test-cluster: env-test
 lint: env-lint
 	$(BIN)/ruff check . && $(BIN)/ruff format --check . && $(BIN)/mypy && $(BIN)/lint-imports
 
-# Every figure of docs/performance.md, in about an hour. The test hosts need what test-cluster does.
+# Every figure of docs/performance.md, in one to two hours. The test hosts need what test-cluster does.
 bench: bench-steps
 	for each in $(BENCHMARKS); do $(RUN) python -m benchmarks.$$each || exit; done
 	PATH="$(BIN):$$PATH" python -m benchmarks.hosts --horovod $(HOROVOD)/bin/python

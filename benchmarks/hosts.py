@@ -14,7 +14,7 @@ import raymx
 from benchmarks import figures
 from benchmarks.lab import ROOT, Lab, lacking
 from benchmarks.nets import NETS, WARM_UP
-from benchmarks.steps import PEER, slowest
+from benchmarks.steps import PEER, floor, slowest
 from benchmarks.timing import interleaved, judged, print_table, spread, time_fit, trainer_for
 
 NAMES, HALVED = ("wide", "resnet18"), "raymx, float16 on the wire"
@@ -75,6 +75,7 @@ def contenders(lab: Lab, name: str, python: str | None) -> dict[str, list[Callab
         HALVED: [lambda: slowest([lab.on(1, fit_command(name, 2, "fp16"))])],
         "MXNet dist_sync": [lambda: dist_sync(lab, name), lambda: dist_sync(lab, name, **unbulked)],
         "Horovod": [lambda t=t: horovod(lab, name, python, t) for t in ("0.5", "5") if python],
+        "Floor": [lambda: floor(name)],
     }
 
 
@@ -87,7 +88,7 @@ def race(python: str | None, rounds: int) -> None:
     figures.save("two hosts", times)
     print_table(["Two hosts, ms a step", *NAMES], [[who, *map(spread, each.values())] for who, each in times.items()])
     ms = {who: [statistics.median(values) for values in each.values()] for who, each in times.items()}
-    peer = map(min, zip(*(each for who, each in ms.items() if not who.startswith("raymx"))))
+    peer = map(min, zip(*(ms[who] for who in ("MXNet dist_sync", "Horovod") if who in ms)))
     gains = [plain / halved for plain, halved in zip(ms["raymx"], ms[HALVED])]
     rows = [
         ["Times as fast as the faster peer", *(judged(a / b, least=1.2) for a, b in zip(peer, ms["raymx"]))],

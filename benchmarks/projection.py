@@ -6,14 +6,14 @@ step of a network too small to count, and the speed of the server's kernels.
 
 import statistics
 import timeit
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from benchmarks import figures
 from benchmarks.hosts import HALVED
 from benchmarks.nets import MOMENTUM, NETS, Net, dense
-from benchmarks.timing import judged, print_table, time_fit, trainer_for
+from benchmarks.timing import judged, print_table, rounded, time_fit, trainer_for
 from raymx.engine.gradients import Part
 from raymx.engine.optimizer import Schedule, fused_rule
 from raymx.engine.rules import Recipe
@@ -85,15 +85,15 @@ def measure_costs() -> dict[str, Costs]:
 def check(costs: dict[str, Costs]) -> None:
     one, two = figures.load("one host"), figures.load("two hosts")
     runs = [(f"{name}, one host", costs[name].step(1, 2), ms) for name, ms in one["raymx"].items()]
-    runs += [(f"{name}, two hosts", costs[name].step(2, 1), ms) for name, ms in two["raymx"].items()]
-    runs += [
-        (f"{name}, two hosts, float16", costs[name].step(2, 1, halved=True), ms) for name, ms in two[HALVED].items()
-    ]
+    for name, floors in two["Floor"].items():  # A machine's speed drifts, so each run has a floor of its own.
+        then = replace(costs[name], floor=statistics.median(floors))
+        runs.append((f"{name}, two hosts", then.step(2, 1), two["raymx"][name]))
+        runs.append((f"{name}, two hosts, float16", then.step(2, 1, halved=True), two[HALVED][name]))
     for spread, ms in figures.load("more hosts").items():
         hosts, workers = map(int, spread.split())
         runs += [(f"wide, {hosts} hosts", costs["wide"].step(hosts, workers), [ms])] * (hosts > 2)
     rows = [
-        [name, f"{said:.3g}", f"{(ms := statistics.median(times)):.3g}", judged(100 * abs(said / ms - 1), most=20)]
+        [name, rounded(said), rounded(ms := statistics.median(times)), judged(100 * abs(said / ms - 1), most=20)]
         for name, said, times in runs
     ]
     print_table(["ms a step", "Model", "Measured", "Percent off (target)"], rows)

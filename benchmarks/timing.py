@@ -74,16 +74,18 @@ def interleaved(contenders: Mapping[str, Sequence[Callable[[], float]]], rounds:
     return times
 
 
+def rounded(value: float) -> str:
+    return f"{value:.3g}" if value < 100 else f"{value:.0f}"
+
+
 def spread(values: Sequence[float]) -> str:
-    return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
+    return f"{rounded(statistics.median(values))} ({rounded(min(values))}-{rounded(max(values))})"
 
 
 def judged(value: float, *, most: float | None = None, least: float | None = None) -> str:
     is_met = value <= most if most is not None else value >= (least or 0)
-    return (
-        f"{value:{'.3g' if value < 1000 else '.0f'}} ({'≤' if most is not None else '≥'} "
-        f"{least if most is None else most:g}{'' if is_met else ', MISSED'})"
-    )
+    target = f"≥ {least:g}" if most is None else f"≤ {most:g}"
+    return f"{rounded(value)} ({target}{'' if is_met else ', MISSED'})"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
