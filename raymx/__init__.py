@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from raymx.model import Model
     from raymx.trainer import Result, Status, Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CheckpointError",
     "CheckpointWarning",
