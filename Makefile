@@ -7,7 +7,7 @@ WRAP ?=
 RUN := PATH="$(BIN):$$PATH" $(WRAP)
 HOROVOD := .venv-horovod
 ZOO := .venv-zoo
-BENCHMARKS := probe coordinator softmax footprint startup faults replicas tables resumable sync_batch_norm checkpoints sparse data recordio
+BENCHMARKS := halves coordinator softmax footprint startup faults replicas tables resumable sync_batch_norm checkpoints sparse data recordio
 
 .PHONY: demo test test-slow test-cluster test-zoo test-horovod lint bench bench-quick bench-steps horovod soak env-%
 

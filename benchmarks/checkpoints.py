@@ -38,7 +38,7 @@ def measure(name: str, workers: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         settings = raymx.Checkpoints(folder, every_steps=every, keep=1)
         with raymx.Trainer(
-            raymx.Model(symbol, initializer=mx.init.Xavier()),
+            raymx.Model(symbol, initializer=mx.init.Xavier(), sync_batch_norm=False),
             optimizer="adam",
             workers=workers,
             checkpoint=settings,

@@ -18,11 +18,10 @@ from benchmarks.nets import NETS, WARM_UP
 from benchmarks.timing import judged, print_table, spread, trainer_for
 from raymx import messages as m
 from raymx.cluster.local import LocalFleet
-from raymx.network.probe import Findings
 from raymx.plan.membership import Node
 from raymx.wire.link import Link
 from raymx.wire.listener import dial
-from raymx.wire.packet import Packet, from_frames, to_frames
+from raymx.wire.packet import Packet
 from raymx.wire.sockets import SocketNetwork, WireSettings
 
 SIZES = (8, 64, 256)  # Of workers.
@@ -71,11 +70,6 @@ class StandIns:
                 self._send(
                     link, m.Snapped(message.ticket, self._shares[link][0], *message.places), self._shares[link][1]
                 )
-            case m.Probe():
-                findings = Findings([some[:1] for some in from_frames(packet.arrays)[0].candidates])
-                self._send(
-                    link, m.Report(message.generation, message.ticket, [], [], [], [], 0, 0), to_frames(findings)
-                )
             case m.Train():
                 self._send(link, _report(message))
                 self._note_trained(message, 1)
@@ -90,7 +84,7 @@ class StandIns:
 
 
 def _report(order: m.Train) -> m.Report:
-    return m.Report(order.generation, order.ticket, [[1.0] * 4], [[]], [], [], 0.0, 0.0)
+    return m.Report(order.generation, order.ticket, [[1.0] * 4], [], [], 0.0, 0.0)
 
 
 def stand_in(coordinator: m.Peer, members: Sequence[tuple[str, str]]) -> None:

@@ -38,7 +38,7 @@ def trained_mb(name: str) -> tuple[float, float]:
     symbol, shape = (
         (NETS[name].symbol(), NETS[name].shape) if name in NETS else (mx.sym.load(str(RESNET_152)), SHAPE[1:])
     )
-    model = raymx.Model(symbol, initializer=mx.init.Xavier())
+    model = raymx.Model(symbol, initializer=mx.init.Xavier(), sync_batch_norm=False)
     rows = WORKERS * SHAPE[0]
     seen = []
     options = {"optimizer": MOMENTUM[0], "optimizer_params": MOMENTUM[1], "workers": WORKERS, "verbose": False}

@@ -1,4 +1,4 @@
-"""What `Model(sync_batch_norm=True)` costs a step of resnet18 on two workers, in paired rounds."""
+"""What BatchNorm over the whole batch costs a step of resnet18 on two workers, in paired rounds."""
 
 import contextlib
 

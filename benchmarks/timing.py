@@ -37,12 +37,15 @@ class StepClock:
         }
 
 
-def trainer_for(net: Net, *, gluon: bool = False, sync_batch_norm: bool = False, **options: Any) -> raymx.Trainer:
+def trainer_for(
+    net: Net, *, gluon: bool = False, sync_batch_norm: bool = False, loss: Any = None, **options: Any
+) -> raymx.Trainer:
+    """Each slice has its own BatchNorm statistics unless it says otherwise, as under the peers."""
     common = {"initializer": mx.init.Xavier(), "sync_batch_norm": sync_batch_norm}
     if gluon:
         block = net.block()
         block.hybridize(static_alloc=True)
-        model = raymx.Model(block, loss=mx.gluon.loss.SoftmaxCrossEntropyLoss(), **common)
+        model = raymx.Model(block, loss=loss or mx.gluon.loss.SoftmaxCrossEntropyLoss(), **common)
     else:
         model = raymx.Model(net.symbol(), **common)
     defaults = {"optimizer": net.optimizer[0], "optimizer_params": net.optimizer[1], "workers": 2, "verbose": False}

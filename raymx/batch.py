@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,19 @@ _CHECKED_AT_ONCE = 1 << 22
 
 def is_sparse(array: Any) -> bool:
     return hasattr(array, "indptr")
+
+
+class BatchShape(NamedTuple):
+    """What a trace needs to know of a batch."""
+
+    rows: int
+    row_shapes: tuple[tuple[int, ...], ...]  # Each array's, without the axis of the rows.
+    axes: tuple[int, ...]
+    bucket: Hashable = None
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [(*shape[:axis], self.rows, *shape[axis:]) for shape, axis in zip(self.row_shapes, self.axes)]
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,10 @@ class Batch:
     @property
     def row_shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(array.shape[:axis] + array.shape[axis + 1 :] for array, axis in zip(self.arrays, self.axes))
+
+    @property
+    def shape(self) -> BatchShape:
+        return BatchShape(self.rows, self.row_shapes, tuple(self.axes), self.bucket)
 
     def pick(self, rows: slice | np.ndarray) -> "Batch":
         arrays = [
@@ -162,6 +179,9 @@ class Sample:
     def names(self) -> tuple[str, ...]:
         return self.data_names + self.label_names
 
+    @property
+    def batch_shape(self) -> BatchShape:
+        return self.batch.shape._replace(rows=self.batch_size)
+
     def shapes(self, rows: int) -> list[tuple[int, ...]]:
-        pairs = zip(self.batch.arrays, self.batch.axes)
-        return [(*array.shape[:axis], rows, *array.shape[axis + 1 :]) for array, axis in pairs]
+        return self.batch.shape._replace(rows=rows).shapes

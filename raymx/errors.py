@@ -35,18 +35,6 @@ class RaymxWarning(UserWarning):
     """The base of every raymx warning: the run goes on, but may not be doing what was meant."""
 
 
-class UnfaithfulSplitWarning(RaymxWarning):
-    """Training on slices will not give the one-device answer."""
-
-
-class MeanLossWarning(RaymxWarning):
-    """The loss is a mean already, and its gradient is divided by the rows once more."""
-
-
-class IgnoredChangeWarning(RaymxWarning):
-    """Something was changed on the driver that does not reach the workers or the servers."""
-
-
 class InexactResumeWarning(RaymxWarning):
     """After a loss or a resume, the run will not go on exactly as an undisturbed one would."""
 

@@ -124,6 +124,16 @@ class Waiting(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Notice(Event):
+    """A choice that raymx has made for the run, such as not to cut its batches, and the reason."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckpointSaved(Event):
     path: str
     seconds: float

@@ -229,17 +229,22 @@ class Update(Message, frozen=True):
 # A Trainer's orders.
 
 
-class Weighting(msgspec.Struct, frozen=True, array_like=True):
-    """What a loss divides by. See raymx.plan.weighting."""
+class RowRule(msgspec.Struct, frozen=True, array_like=True):
+    """How a batch's array follows from those of its slices. See raymx.network.outputs."""
 
-    # "sum": nothing. "rows". "valid": a loss layer's own count. Otherwise it is taken from one input: its "total", or
-    # the count of its values that are "at_least", "above" or "other_than" `value`.
-    kind: str
-    input: int = 0
-    value: float = 0.0
-    per_row: bool = (
-        False  # It divides by that count and multiplies by its rows, as a loss made for step(batch_size) may.
-    )
+    kind: str = "rows"  # They are joined along `axis`. Or it is their "sum" or "mean", or the "same" as each.
+    axis: int = 0
+    run: int = 0  # If the axis has the rows several times over, as with time before them: a row's values each time.
+
+
+Entry = tuple[int, int] | str  # In a Symbol's graph: a node and which of its outputs, or a variable.
+
+
+class Halves(msgspec.Struct, frozen=True, array_like=True):
+    """What the slices' forward passes give, for the loss to see joined."""
+
+    rules: tuple[RowRule, ...]
+    entries: tuple[Entry, ...] = ()  # For a Symbol with loss layers. Otherwise they are the network's outputs.
 
 
 class Slice(msgspec.Struct, frozen=True, array_like=True):
@@ -270,7 +275,11 @@ class Train(Order, frozen=True):
     at_home: int  # How many of them this worker's home gets by Push, from all its workers.
     monitored: bool
     profiled: bool
-    watched: tuple[Weighting, ...]  # Report these counts too.
+    is_together: bool = False  # The step's slices wait for each other: for BatchNorm, or for one of the next two.
+    halves: Halves | None = None
+    counted: tuple[int, ...] = ()  # The loss layers that divide by a count of valid values.
+    state: bytes = b""  # The Python state that the pass begins with, for a Block that keeps any.
+    is_backup: bool = False  # Another attempt at this step is still open, and the servers may yet read its gradients.
     is_delegated: bool = False  # It has come through the worker's home, and the Report goes there.
 
 
@@ -291,21 +300,10 @@ class Delegate(Message, frozen=True):
     assignments: dict[str, list[Slice]]
 
 
-class Count(Order, frozen=True):
-    """Coordinator to worker: count what each loss divides by in these slices."""
-
-    total: int  # Slices in the step.
-    weightings: tuple[Weighting, ...]
-
-
 class Probe(Order, frozen=True):
-    """Coordinator to worker: run the rows at these positions whole and in pieces, and say how they add up.
+    """Coordinator to worker: say where the outputs of the broadcast `scoring` have their rows. Try it on these."""
 
-    The question comes along. With `scoring`, it is only about the outputs of that evaluation.
-    """
-
-    positions: list[int]
-    scoring: int | None
+    scoring: int
 
 
 class Evaluate(Order, frozen=True):
@@ -327,11 +325,11 @@ class Report(Message, frozen=True, gc=False):
     generation: int
     ticket: int
     sums: BySlice  # The metric's.
-    counts: BySlice  # Those that were asked for.
-    shapes: tuple[int, ...]  # For each slice that a batchify_fn made, a hash of the shapes of one of its rows.
+    shapes: tuple[tuple[tuple[int, ...], ...], ...]  # Each shape that a batchify_fn has given one row of the arrays.
     idle: tuple[int, ...]  # Keys that got no gradient.
     data_s: float
     compute_s: float
+    state: bytes = b""  # The Python state that the pass has left.
 
 
 def idle_in_all(reports: Collection[Report]) -> list[int]:
@@ -410,7 +408,6 @@ class Grant(Message, frozen=True):
     generation: int
     ticket: int
     commits: list[Commit]
-    counts: dict[str, BySlice]  # By worker. A Report with others ends the Grant, as the probe may want it.
     inspects: bool  # Otherwise check each sum as you apply it, which saves a pass and risks the state.
 
 

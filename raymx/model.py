@@ -2,6 +2,7 @@
 
 import copy
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +17,7 @@ from raymx.data.feeds import Feed, RowFeed, checked_batches, open_feed
 from raymx.data.ray_data import ending_passes
 from raymx.data.source import Schema
 from raymx.errors import InputError, gist, listing
-from raymx.messages import Slice
+from raymx.messages import RowRule
 from raymx.metrics.accumulator import MetricAccumulator, Seen
 from raymx.mxnet_private import internals
 from raymx.mxnet_private.numpy_mode import NumpyMode
@@ -24,7 +25,7 @@ from raymx.mxnet_private.stderr_filter import filtered_stderr
 from raymx.network import net as nets
 from raymx.network.block_net import BlockNet
 from raymx.network.net import Options
-from raymx.network.outputs import RowRules, concatenate
+from raymx.network.outputs import concatenate
 from raymx.network.probe import measure_outputs
 from raymx.network.program import Device, Program
 from raymx.network.symbol_net import SymbolNet
@@ -56,7 +57,7 @@ class Model:
         allow_missing: bool = False,
         allow_extra: bool = False,
         default_bucket_key: Any = None,
-        sync_batch_norm: bool = False,
+        sync_batch_norm: bool | None = None,
     ) -> None:
         if not callable(net) or isinstance(net, type):
             raise InputError(f"net must be a Symbol, a Gluon Block or a sym_gen function, not {net!r}")
@@ -68,7 +69,13 @@ class Model:
             raise InputError(f"unknown initializer {initializer!r}. Pass one of mx.init's.") from error
         names = (_names(data_names), _names(label_names), _names(fixed_param_names) or ())
         options = Options(
-            loss, initializer, *names, allow_missing, allow_extra, default_bucket_key, bool(sync_batch_norm)
+            loss,
+            initializer,
+            *names,
+            allow_missing,
+            allow_extra,
+            default_bucket_key,
+            None if sync_batch_norm is None else bool(sync_batch_norm),
         )
         kind = BlockNet if isinstance(net, mx.gluon.Block) else SymbolNet
         self._net: SymbolNet | BlockNet = kind(net, options, arg_params, aux_params)
@@ -92,7 +99,7 @@ class Model:
         return self._net.aux_params or {}
 
     @property
-    def sync_batch_norm(self) -> bool:
+    def sync_batch_norm(self) -> bool | None:
         return self._net.options.sync_batch_norm
 
     @property
@@ -117,7 +124,7 @@ class Model:
         for number, batch in enumerate(checked_batches(feed, program.inputs)):
             seen.append(Seen.of(batch, predictor.run(batch, derive_seed(0, "evaluation", number)), None))
             first = first or batch
-        rules = measure_outputs(program, predictor, first) if first and len(seen) > 1 else RowRules()
+        rules = measure_outputs(program, predictor, first) if first and len(seen) > 1 else []
         return self._predictions(program, seen, rules, raw)
 
     @ending_passes()
@@ -131,12 +138,8 @@ class Model:
         predictor = program.predictor(values, Device(), accumulator.meter.reading)
         for number, batch in enumerate(checked_batches(feed, program.inputs)):
             outcome = predictor.run(batch, derive_seed(0, "evaluation", number))
-            if accumulator.needs_rules(1):
-                accumulator.learn(measure_outputs(program, predictor, batch), 0)
-            whole = Slice(0, 0, batch.rows, 0, 1.0)
-            accumulator.add(
-                [accumulator.meter.sums(batch, outcome)], [Seen.of(batch, outcome, accumulator.meter)], [whole]
-            )
+            seen = Seen.of(batch, outcome, accumulator.meter)
+            accumulator.add([accumulator.meter.sums(batch, outcome)], [seen], [batch.rows])
         return accumulator.totals()
 
     def save(self, prefix: str | os.PathLike[str], epoch: int = 0) -> None:
@@ -259,11 +262,13 @@ class Model:
             except InputError:
                 raise as_rows from None
 
-    def _predictions(self, program: Program, seen: Sequence[Seen], rules: RowRules, raw: bool) -> Any:
+    def _predictions(self, program: Program, seen: Sequence[Seen], rules: Sequence[RowRule], raw: bool) -> Any:
         rows = [each.rows for each in seen]
         by_output = zip(*(each.outputs for each in seen))
         try:
-            outputs = [concatenate(rules.of_output(place), arrays, rows) for place, arrays in enumerate(by_output)]
+            outputs = [
+                concatenate(rule, arrays, rows) for rule, arrays in zip(rules or itertools.repeat(RowRule()), by_output)
+            ]
         except ValueError as error:
             raise InputError(f"the batches' outputs differ in shape; predict one shape at a time ({error})") from error
         outputs[0] = program.as_classes(outputs[0], None if raw else self.classes)

@@ -1,9 +1,12 @@
 """Nested state as plain JSON and a list of arrays, so that saving it needs no pickle.
 
-A form is a JSON scalar, or a one-entry dict that names the kind: nd, np, scalar, tuple, list, dict, object or opaque.
+A form is a JSON scalar, or a one-entry dict that names the kind: nd, np, scalar, tuple, list, dict, set, deque,
+generator (of random numbers), object or opaque.
 Objects are not created on the way back: their fields are filled into those of a freshly made template.
 """
 
+import random
+from collections import deque
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -35,6 +38,12 @@ def flatten(value: Any) -> tuple[Any, list[np.ndarray]]:
         above = (*above, id(item))
         if isinstance(item, tuple | list):
             return {"tuple" if isinstance(item, tuple) else "list": [visit(each, above) for each in item]}
+        if isinstance(item, set):
+            return {"set": [visit(each, above) for each in sorted(item, key=repr)]}
+        if isinstance(item, deque):
+            return {"deque": [item.maxlen, [visit(each, above) for each in item]]}
+        if isinstance(item, np.random.RandomState | np.random.Generator | random.Random):
+            return {"generator": visit(_state_of(item), above)}
         if isinstance(item, dict):
             return {"dict": [[visit(key, above), visit(each, above)] for key, each in item.items()]}
         if hasattr(item, "__dict__") and not callable(item) and not isinstance(item, ModuleType):
@@ -47,7 +56,7 @@ def flatten(value: Any) -> tuple[Any, list[np.ndarray]]:
 def is_plain(form: Any) -> bool:
     """Whether it can be rebuilt with no template."""
     if isinstance(form, dict):
-        return not {"opaque", "object"} & set(form) and all(map(is_plain, form.values()))
+        return not {"opaque", "object", "generator"} & set(form) and all(map(is_plain, form.values()))
     return not isinstance(form, list) or all(map(is_plain, form))
 
 
@@ -69,6 +78,12 @@ def rebuild(form: Any, leaves: Sequence[Any], template: Any = None) -> Any:
         if kind == "list":
             return items
         return template._make(items) if hasattr(template, "_make") else tuple(items)
+    if kind == "set":
+        return {rebuild(each, leaves) for each in body}
+    if kind == "deque":
+        return deque((rebuild(each, leaves) for each in body[1]), body[0])
+    if kind == "generator":
+        _set_state(template, rebuild(body, leaves))
     if kind == "dict":
         fields = template if isinstance(template, dict) else {}
         rebuilt = fields.copy()  # Keeps the kind of dict, such as a defaultdict.
@@ -80,6 +95,21 @@ def rebuild(form: Any, leaves: Sequence[Any], template: Any = None) -> Any:
     if kind == "object" and hasattr(template, "__dict__"):
         vars(template).update(rebuild(body, leaves, vars(template)))
     return template
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif generator is not None:
+        generator.set_state(state)
 
 
 def same(left: Any, right: Any) -> bool:

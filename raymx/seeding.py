@@ -48,6 +48,17 @@ def seeded(seed: int | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    """NumPy's generator and `random` get their state back afterwards."""
+    with generators:
+        before = _get_state()
+        try:
+            yield
+        finally:
+            _set_state(before)
+
+
+@contextlib.contextmanager
 def lent() -> Iterator[None]:
     """Within `seeded`, lets other threads have the generators for a while, and then goes on where they were."""
     outer = _thread.outer_states

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import weakref
 from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from raymx import sources
 from raymx.errors import InputError
 
 reducers: dict[type, Callable[[Any], Any]] = {}  # For types that pickle badly or not at all.
+_copied_functions = weakref.WeakSet[FunctionType]()
 
 
 class _Packer(cloudpickle.Pickler):
@@ -74,16 +76,42 @@ def can_pack(value: Any) -> bool:
     return True
 
 
-def clone(value: Any, what: str = "an object") -> Any:
-    """What `pack(value).open()` would give elsewhere, except that code and arrays are shared with the original."""
+def dumps(value: Any, what: str) -> bytes:
+    """For a process that has the user's code already."""
+    file = io.BytesIO()
+    _dump(_Packer(file, protocol=4), value, what)
+    return file.getvalue()
+
+
+def clone(
+    value: Any,
+    what: str = "an object",
+    *,
+    copies: Callable[[FunctionType], bool] = lambda function: False,
+    shares_arrays: bool = True,
+) -> Any:
+    """What `pack(value).open()` would give elsewhere, except that code and NumPy's arrays are shared with the original.
+
+    The functions that it `copies` get copies of their globals and of the other variables that they use. Such
+    a copy belongs to the objects that were copied with it, so a clone of the clone copies it again.
+    """
     shared: list[Any] = []
+
+    def is_copied(function: FunctionType) -> bool:
+        return function in _copied_functions or copies(function)
 
     class Packer(_Packer):
         def persistent_id(self, thing: Any) -> int | None:
-            if isinstance(thing, type | FunctionType):
+            if isinstance(thing, type) or (isinstance(thing, FunctionType) and not is_copied(thing)):
                 shared.append(thing)
                 return len(shared) - 1
             return None
+
+        def reducer_override(self, thing: Any) -> Any:
+            if isinstance(thing, FunctionType):  # Even one that could be imported.
+                make, arguments, *rest = self._dynamic_function_reduce(thing)
+                return _copy_function, (make, arguments), *rest
+            return super().reducer_override(thing)
 
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, place: int) -> Any:
@@ -91,9 +119,15 @@ def clone(value: Any, what: str = "an object") -> Any:
 
     file = io.BytesIO()
     buffers = list[pickle.PickleBuffer]()
-    _dump(Packer(file, protocol=5, buffer_callback=buffers.append), value, what)
+    _dump(Packer(file, protocol=5, buffer_callback=buffers.append) if shares_arrays else Packer(file, 4), value, what)
     file.seek(0)
     return Unpacker(file, buffers=buffers).load()
+
+
+def _copy_function(make: Callable[..., FunctionType], arguments: tuple[Any, ...]) -> FunctionType:
+    function = make(*arguments)
+    _copied_functions.add(function)
+    return function
 
 
 def duplicate(value: Any) -> Any:

@@ -38,7 +38,11 @@ def _installed_roots() -> tuple[str, ...]:
 def is_users(module: str) -> bool:
     """Whether this module is imported, and not installed."""
     path = getattr(sys.modules.get(module), "__file__", None)
-    return isinstance(path, str) and not path.startswith(_installed_roots())
+    return isinstance(path, str) and is_users_file(path)
+
+
+def is_users_file(path: str) -> bool:
+    return not path.startswith(_installed_roots())
 
 
 def read(path: str) -> bytes | None:

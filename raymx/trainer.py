@@ -19,15 +19,13 @@ from raymx.errors import InputError, RaymxError
 from raymx.fit import setup
 from raymx.fit.evaluation import Evaluation
 from raymx.fit.first_state import check_tables_fit, first_state
-from raymx.fit.request import FitRequest, functions
-from raymx.fit.training import TrainerState, Training
-from raymx.fit.turns import Turns
+from raymx.fit.request import FitRequest, functions, offered
+from raymx.fit.trainer_state import TrainerState
+from raymx.fit.training import Training
 from raymx.metrics.accumulator import MetricAccumulator
 from raymx.model import Model
 from raymx.network.program import Program
 from raymx.optim.schedule import Schedule
-from raymx.report.event_bus import EventBus
-from raymx.runtime.assigner import SliceAssigner
 from raymx.runtime.coordinator import Coordinator
 from raymx.runtime.fleet import Fleet
 from raymx.runtime.generation import Generation, Member
@@ -89,13 +87,7 @@ class Trainer:
             check_choice("kvstore", "local" if kvstore is None else kvstore, list(STORE_MODES))
             kvstore = Store(STORE_MODES[kvstore or "local"])
         model = model if isinstance(model, Model) else Model(model)
-        if model.sync_batch_norm and kvstore.mode == "async":
-            raise InputError(
-                "sync_batch_norm=True has the workers wait for each other, which in async mode they do not. "
-                'Pass kvstore="dist_sync", or leave sync_batch_norm out.'
-            )
         sources.of_user_modules()  # Reads them now, before anyone edits them for the next experiment.
-        self._turns = Turns()
         self._state = TrainerState(
             model,
             Schedule(optimizer, optimizer_params, None if normalize_by is None else float(normalize_by)),
@@ -104,12 +96,12 @@ class Trainer:
             checkpoint if checkpoint is None or isinstance(checkpoint, Checkpoints) else Checkpoints(checkpoint),
             int(seed),
             verbose,
-            EventBus(verbose=verbose, around_callbacks=self._turns.offered),
         )
+        self._turns = self._state.turns
+        self._assigner = self._state.assigner
         self._one_fit = threading.Lock()
         self._local_mode = local_mode
         self._membership: Membership | None = None  # While the actors are up.
-        self._assigner = SliceAssigner(self._state.workers)
         self._closer: weakref.finalize | None = None
         self._training: Training | None = None
         self._is_closing = False
@@ -198,7 +190,8 @@ class Trainer:
         event_bus.begin_fit()
         try:
             for callback in request.callbacks:
-                getattr(callback, "begin", lambda trainer: None)(self)
+                if callable(begin := offered(callback, "begin")):
+                    begin(self)
             training.run(partial(self._start_job, [training.feed, training.eval_feed]))
         finally:
             self._training = None
@@ -283,7 +276,6 @@ class Trainer:
             if self._membership:
                 self._membership.fleet.check_room(resized.least)
                 self._membership.resize(resized)
-            self._assigner.resize(resized)
             self._state.resize(resized)
 
     def stop(self) -> None:
@@ -319,7 +311,6 @@ class Trainer:
 
     def _end_actors(self) -> None:
         self._membership = None
-        self._assigner = SliceAssigner(self._state.workers)
         if self._closer:
             self._closer()
 

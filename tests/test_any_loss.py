@@ -1,4 +1,4 @@
-"""Drawn networks, losses, labels and slicings. Each equals plain MXNet on one device, or warns of its split."""
+"""Drawn networks, losses, labels and slicings. Every draw equals plain MXNet on one device."""
 
 from typing import NamedTuple
 
@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raymx
-from tests.support.nets import local, nn, raymx_warnings
+from tests.support.nets import local, nn, notices
 from tests.support.oracle import assert_close, batches_of, train_block, train_module, values_of
 
+pytestmark = pytest.mark.filterwarnings("error::raymx.RaymxWarning")
 gluon = mx.gluon.loss
 CLASSES = 4
 STEPS = 3
@@ -56,7 +57,8 @@ class Labels:
 class Case(NamedTuple):
     loss: object
     labels: object  # A function of Labels, giving a list of arrays.
-    is_faithful: bool = True
+    step: int | None = None  # What a Gluon loop passes to `step`, if not the rows.
+    mixes_rows: bool = False
 
 
 def by_class(scores, label):
@@ -70,6 +72,35 @@ def over_known(scores, label, factor=1):
 def over_class_weights(scores, label):
     weights = 1 + label * label
     return (by_class(scores, label) * weights).sum() / weights.sum()
+
+
+def hardest_half(scores, label):
+    each = by_class(scores, label)
+    return each * mx.nd.topk(each.detach(), k=(len(each) + 1) // 2, ret_typ="mask")
+
+
+def are_same(label):
+    return label.reshape(-1, 1) == label.reshape(1, -1)
+
+
+def contrastive(z, label):
+    return -(mx.nd.dot(z, z.T).log_softmax() * are_same(label)).sum(1) / are_same(label).sum(1)
+
+
+def all_triplets(z, label):
+    distances = (z.expand_dims(0) - z.expand_dims(1)).square().sum(2)
+    is_valid = are_same(label).expand_dims(2) * (1 - are_same(label)).expand_dims(1)
+    margins = mx.nd.relu(distances.expand_dims(2) - distances.expand_dims(1) + 1)
+    return (margins * is_valid).sum() / (is_valid.sum() + 1)
+
+
+def dice(scores, truth):
+    chances = scores.sigmoid()
+    return 1 - (2 * (chances * truth).sum(0) / (chances + truth).sum(0)).mean()
+
+
+def ranking(scores, target):
+    return ((scores[:, :1] - scores[:, :1].T) * (target[:, :1] - target[:, :1].T).sign()).sigmoid().mean()
 
 
 def as_sequence(scores):
@@ -87,29 +118,46 @@ GLUON_LOSSES = {
     gluon.SquaredHingeLoss: Case(gluon.SquaredHingeLoss(), lambda y: [y.signs(CLASSES)]),
     gluon.LogisticLoss: Case(gluon.LogisticLoss(), lambda y: [y.signs(CLASSES)]),
     gluon.TripletLoss: Case(gluon.TripletLoss(), lambda y: [y.numbers(), y.numbers()]),
-    gluon.PoissonNLLLoss: Case(gluon.PoissonNLLLoss(), lambda y: [y.classes(shape=(CLASSES,))]),
+    gluon.PoissonNLLLoss: Case(gluon.PoissonNLLLoss(), lambda y: [y.classes(shape=(CLASSES,))], 1),
     gluon.CosineEmbeddingLoss: Case(gluon.CosineEmbeddingLoss(), lambda y: [y.numbers(), y.signs()]),
     gluon.CTCLoss: Case(lambda out, y: gluon.CTCLoss()(as_sequence(out), y), lambda y: [y.classes(shape=(1,)) % 3]),
-    gluon.SDMLLoss: Case(lambda out, y: gluon.SDMLLoss()(out, y), lambda y: [y.numbers()], is_faithful=False),
+    gluon.SDMLLoss: Case(lambda out, y: gluon.SDMLLoss()(out, y), lambda y: [y.numbers()], mixes_rows=True),
 }
 FUNCTIONS = {kind.__name__: case for kind, case in GLUON_LOSSES.items()} | {
     "soft labels": Case(gluon.SoftmaxCELoss(sparse_label=False), lambda y: [y.probabilities()]),
     "another batch axis": Case(gluon.L2Loss(batch_axis=1), lambda y: [y.numbers()]),
-    "mean": Case(lambda out, y: by_class(out, y).mean(), lambda y: [y.classes()]),
+    "mean": Case(lambda out, y: by_class(out, y).mean(), lambda y: [y.classes()], 1),
     "sum": Case(lambda out, y: by_class(out, y).sum(), lambda y: [y.classes()]),
-    "mean over known labels": Case(over_known, lambda y: [y.classes(-1)]),
+    "mean over known labels": Case(over_known, lambda y: [y.classes(-1)], 1),
     "that mean times the rows": Case(lambda out, y: over_known(out, y, len(y)), lambda y: [y.classes(-1)]),
     "weighted mean": Case(
-        lambda out, y, w: (by_class(out, y) * w[:, 0]).sum() / (w.sum() + 1e-12), lambda y: [y.classes(), y.weights()]
+        lambda out, y, w: (by_class(out, y) * w[:, 0]).sum() / (w.sum() + 1e-12),
+        lambda y: [y.classes(), y.weights()],
+        1,
     ),
     "a sum and a mean": Case(lambda out, y: (by_class(out, y), out.square().mean()), lambda y: [y.classes()]),
     "both in one": Case(
-        lambda out, y: by_class(out, y).sum() + 9 * out.square().mean(), lambda y: [y.classes()], False
+        lambda out, y: by_class(out, y).sum() + 9 * out.square().mean(), lambda y: [y.classes()], mixes_rows=True
     ),
-    "class weights": Case(over_class_weights, lambda y: [y.classes()], False),
-    "centred": Case(lambda out, y: by_class(out - out.mean(0, keepdims=True), y), lambda y: [y.classes()], False),
-    "hardest row": Case(lambda out, y: by_class(out, y).max(), lambda y: [y.classes()], False),
+    "class weights": Case(over_class_weights, lambda y: [y.classes()], 1, True),
+    "centred": Case(
+        lambda out, y: by_class(out - out.mean(0, keepdims=True), y), lambda y: [y.classes()], mixes_rows=True
+    ),
+    "hardest row": Case(lambda out, y: by_class(out, y).max(), lambda y: [y.classes()], mixes_rows=True),
+    "hardest half": Case(hardest_half, lambda y: [y.classes()], mixes_rows=True),
+    "contrastive": Case(contrastive, lambda y: [y.classes()], mixes_rows=True),
+    "all triplets": Case(all_triplets, lambda y: [y.classes()], 1, True),
+    "Dice": Case(dice, lambda y: [y.bits()], 1, True),
+    "ranking": Case(ranking, lambda y: [y.numbers()], 1, True),
 }
+
+
+MIXES = [
+    lambda x, label: mx.sym.square(mx.sym.dot(x, x - label, transpose_b=True)) / 99,
+    lambda x, label: mx.sym.max(mx.sym.square(x - label), axis=0),
+    lambda x, label: mx.sym.sum(mx.sym.square(x - label)) / (1 + mx.sym.sum(mx.sym.abs(x))),
+    lambda x, label: mx.sym.softmax(x, axis=0) * label,
+]
 
 
 @st.composite
@@ -119,7 +167,11 @@ def loss_layers(draw):
     label = sym.var("softmax_label")
     options = {"normalization": draw(st.sampled_from(["null", "batch", "valid"]))}
     options["grad_scale"] = draw(st.sampled_from([1, 0.3]))
-    kind = draw(st.sampled_from(["classes"] * 3 + ["pixels", "words", "soft", "own", "own", "regression", "svm"]))
+    kind = draw(
+        st.sampled_from(
+            ["classes"] * 3 + ["pixels", "words", "soft", "own", "own", "mixing", "mixing", "regression", "svm"]
+        )
+    )
     if kind in ("classes", "pixels", "words"):
         ignored = draw(st.sampled_from([-1, 0, 255]))
         uses_ignore = draw(st.booleans())
@@ -138,6 +190,9 @@ def loss_layers(draw):
         reduce = draw(st.sampled_from([lambda x: x, sym.sum, sym.mean, lambda x: sym.relu(x - 1)]))
         options["valid_thresh"] = draw(st.sampled_from([0, 0.5]))
         return lambda x: layer(reduce(sym.square(x - label)), **options), Labels.numbers
+    if kind == "mixing":
+        mix = draw(st.sampled_from(MIXES))
+        return lambda x: sym.MakeLoss(mix(x, label), **options), Labels.numbers
     if kind == "svm":
         is_linear = draw(st.booleans())
         return lambda x: sym.SVMOutput(x, label, use_linear=is_linear), Labels.classes
@@ -179,13 +234,13 @@ WORKERS = st.sampled_from(
 PARAMS = {"learning_rate": 0.1, "momentum": 0.9}
 
 
-def judge(train, expected, is_faithful):
-    with raymx_warnings() as caught:
-        got = train()
-    warned = [each for each in caught if each.startswith("UnfaithfulSplitWarning")]
-    assert len(warned) <= (not is_faithful), warned
-    if not warned:
-        assert_close(got, expected, 1e-4)
+def judge(train, expected, body):
+    """Running everything whole would give the right answer too, so that must be just for the network that mixes."""
+    result = train()
+    assert_close(result.model, expected, 1e-4)
+    lines = " ".join(notices(result))
+    assert ("each batch runs whole" in lines) == (body == "mixing"), lines
+    return lines
 
 
 def test_no_loss_of_gluons_is_left_out():
@@ -209,10 +264,11 @@ def test_loss_functions(name, body, hybridizes, missing, seed, batch_size, worke
 
     def train():
         trainer = local(raymx.Model(block, loss=case.loss), workers, optimizer_params=PARAMS)
-        return trainer.fit(X, labels, num_epoch=1, batch_size=batch_size, shuffle=False, layout="rowmajor").model
+        return trainer.fit(X, labels, num_epoch=1, batch_size=batch_size, shuffle=False, layout="rowmajor")
 
-    expected = train_block(started(body, seed, X), total, [X, *labels], batch_size, 1, "sgd", PARAMS)
-    judge(train, expected, case.is_faithful and body != "mixing")
+    expected = train_block(started(body, seed, X), total, [X, *labels], batch_size, 1, "sgd", PARAMS, case.step)
+    lines = judge(train, expected, body)
+    assert not case.mixes_rows or body == "mixing" or "joined for the loss" in lines
 
 
 @settings(max_examples=150)
@@ -227,7 +283,7 @@ def test_loss_layers(layer, body, missing, seed, batch_size, workers):
 
     def train():
         trainer = local(raymx.Model(symbol, arg_params=values), workers, optimizer_params=PARAMS)
-        return trainer.fit(X, y, num_epoch=1, batch_size=batch_size, shuffle=False, layout="rowmajor").model
+        return trainer.fit(X, y, num_epoch=1, batch_size=batch_size, shuffle=False, layout="rowmajor")
 
     expected = train_module(symbol, values, batches_of({"data": X}, {"softmax_label": y}, batch_size), "sgd", PARAMS)
-    judge(train, values_of(expected), body != "mixing")
+    judge(train, values_of(expected), body)

@@ -88,7 +88,7 @@ def test_more_workers_than_slices_cut_anew(tmp_path):
         ({"optimizer": "sgd"}, "optimizer='adam', but this run has 'sgd'"),
         ({"data": (X[1:], y[1:])}, "rows=40, but this run has 39"),
         ({"net": nets.touchy(9)}, r"another network: its 'fc1_weight' is float32 \(700, 6\), but here .*\(9, 6\)"),
-        ({"net": mx.sym.load_json(nets.touchy().tojson().replace('"relu",', '"tanh",'))}, "the layers differ"),
+        ({"net": mx.sym.load_json(nets.touchy_symbol().tojson().replace('"relu",', '"tanh",'))}, "the layers differ"),
     ],
 )
 def test_other_settings_are_refused(change, message, tmp_path):

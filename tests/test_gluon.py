@@ -16,7 +16,7 @@ from tests.support.oracle import assert_close, assert_same_bits, train_block, tr
 from tests.support.sequences import lstm, sentences, wide_and_sparse
 from tests.support.simulation import Cluster
 
-pytestmark = pytest.mark.filterwarnings("error::raymx.UnfaithfulSplitWarning")
+pytestmark = pytest.mark.filterwarnings("error::raymx.RaymxWarning")
 X, y = blobs()
 CROSS_ENTROPY = mx.gluon.loss.SoftmaxCrossEntropyLoss()
 PARAMS = {"learning_rate": 0.1, "momentum": 0.9, "wd": 0.01}
@@ -147,6 +147,7 @@ def test_several_inputs_outputs_and_labels(reduce):
         2,
         "sgd",
         PARAMS,
+        1 if reduce is mx.nd.mean else None,
     )
     assert_close(block, expected)
     assert [each.shape for each in result.model.predict(arrays[:2])] == [(50, 3), (50, 1)]

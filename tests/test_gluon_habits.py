@@ -92,8 +92,8 @@ def test_validation_with_fewer_inputs_than_training(loss):
         result.model.score(held_out)
 
 
-def test_outputs_that_look_like_untrained_losses_are_pointed_out():
-    with pytest.warns(raymx.RaymxWarning, match="3 arrays that look like losses"):
+def test_a_detector_whose_losses_would_go_untrained_is_refused():
+    with pytest.raises(raymx.InputError, match="several arrays that may be losses"):
         trainer_of(dense(Detector), None).fit([X, y, X[:, 0]], **ONE_EPOCH)
 
 
@@ -298,35 +298,6 @@ def test_a_shuffling_loader_resumes_with_each_row_once_and_the_same_bits(stop_at
     assert_same_bits(train(nets.mlp(), [X, y], 1, tmp_path / "mlp"), train(nets.mlp(), [X, y], 0))
 
 
-CHANGES = {
-    "values of": lambda block, sgd: block.weight.set_data(mx.nd.ones((3, 6))),
-    "grad_req": lambda block, sgd: block.collect_params().setattr("grad_req", "null"),
-    "lr_mult of": lambda block, sgd: setattr(block.bias, "lr_mult", 0),
-    "'wd'": lambda block, sgd: setattr(sgd, "wd", 5.0),
-    "'momentum'": lambda block, sgd: setattr(sgd, "momentum", 0.5),
-    "'lr_mult'": lambda block, sgd: sgd.set_lr_mult({block.bias.name: 0}),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_change_that_cannot_reach_the_run_is_pointed_out(change):
-    block = dense()
-    sgd = mx.optimizer.SGD()
-    trainer = local(raymx.Model(block, loss=CROSS_ENTROPY), optimizer=sgd)
-    with nets.raymx_warnings() as caught:
-        trainer.fit(X, y, num_epoch=3, batch_size=6, callbacks=at_step(2, lambda: CHANGES[change](block, sgd)))
-    nets.assert_warned_once(caught, "IgnoredChangeWarning", change)
-
-
-def test_a_change_to_a_symbols_weights_is_pointed_out_and_reading_them_is_not():
-    def clip(epoch, symbol, arg_params, aux_params):
-        arg_params["fc1_weight"][:] = 0
-
-    local(nets.mlp()).fit(X, y, num_epoch=2, epoch_end_callback=lambda *_: None)
-    with pytest.warns(raymx.IgnoredChangeWarning, match="fc1_weight"):
-        local(nets.mlp()).fit(X, y, num_epoch=2, epoch_end_callback=clip)
-
-
 @pytest.mark.parametrize("layer", ["float16", "NHWC"])
 def test_a_network_that_runs_only_on_a_gpu_is_made_ready_without_one(layer):
     block = nn.HybridSequential()
@@ -334,7 +305,7 @@ def test_a_network_that_runs_only_on_a_gpu_is_made_ready_without_one(layer):
     block.cast("float16" if layer == "float16" else "float32")
     model = raymx.Model(block, loss=two_parts)
     feed = model._open(np.ones((8, 5, 5, 5)), y[:8], None, batch_size=8, is_trained=True)
-    with pytest.raises(raymx.InputError, match="fails on a few rows"):
+    with pytest.raises(raymx.InputError, match="fails on a batch"):
         model._for_training(feed, 0, is_for_gpu=False)
     program, weights = model._for_training(feed, 0, is_for_gpu=True)
     assert ([each.shape for each in weights][2:], program.parts.trained) == ([(3, 36), (3,)], (0, 1))

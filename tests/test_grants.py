@@ -174,18 +174,11 @@ def test_an_error_within_a_grant_leaves_the_last_good_weights():
     assert_same_bits(trainer.model, plain.model)
 
 
-def test_the_probe_sees_the_first_batch_that_can_tell_it_more():
-    """The loss divides by the labels that are known, which shows only once some are not."""
-
+def test_steps_whose_slices_wait_for_each_other_are_not_granted():
     def loss(outputs, labels):
-        is_known = labels >= 0
-        return CROSS_ENTROPY(outputs, mx.nd.relu(labels)) * is_known * len(labels) / mx.nd.maximum(is_known.sum(), 1)
-
-    def run(cluster, **options):
-        labels = np.where(np.isin(np.arange(len(y)), [78, 85, 130]), -1, y)
-        return train(cluster, raymx.Model(started(dense()), loss=loss), (X, labels), shuffle=False, **options)
+        return CROSS_ENTROPY(outputs - outputs.mean(0, keepdims=True), labels)
 
     cluster = Cluster([3])
     grants = cluster.record(m.Grant)
-    assert_same_run(run(cluster), run(Cluster([3]), callbacks=stepwise))
-    assert 14 in granted(grants)
+    result, _ = train(cluster, raymx.Model(started(dense()), loss=loss))
+    assert result.steps == 68 and not grants

@@ -9,13 +9,12 @@ import scipy.sparse
 
 import raymx
 from raymx import messages as m
-from raymx.network.probe import UnfaithfulSplitWarning
 from tests.support import nets
 from tests.support.nets import blobs, local, mlp, start_values
 from tests.support.oracle import assert_close, assert_same_bits, batches_of, train_module, train_symbol
 from tests.support.simulation import Cluster
 
-pytestmark = pytest.mark.filterwarnings("error::raymx.UnfaithfulSplitWarning")
+pytestmark = pytest.mark.filterwarnings("error::raymx.RaymxWarning")
 X, y = blobs()
 MOMENTUM = {"learning_rate": 0.1, "momentum": 0.9, "wd": 0.01}
 
@@ -152,14 +151,16 @@ def test_fixed_parameters_keep_their_bits_and_have_no_gradient_memory():
     assert sum(array.size for each in relays[:2] for array in each.arrays) in range(1, values["fc1_weight"].size)
 
 
-def test_batch_norm_on_one_slice_and_its_merged_mean_on_several():
+def test_batch_norm_spans_the_batch_and_otherwise_its_mean_is_merged():
     symbol = mx.sym.SoftmaxOutput(
         nets.logits(data=mx.sym.BatchNorm(mx.sym.var("data"), fix_gamma=False, name="bn")), name="softmax"
     )
     values = start_values(symbol, data=X.shape)
     expected = train_symbol(symbol, values, X[:48], y[:48], 16, 2)
+    workers = raymx.Workers(2, work_load_list=[1, 3])
     assert_close(fit(symbol, values, X[:48], y[:48], workers=1), expected)
-    merged = fit(symbol, values, X[:48], y[:48], workers=raymx.Workers(2, work_load_list=[1, 3]))
+    assert_close(fit(symbol, values, X[:48], y[:48], workers=workers), expected)
+    merged = fit(symbol, values, X[:48], y[:48], workers=workers, model={"sync_batch_norm": False})
     assert_close({"mean": merged.aux_params["bn_moving_mean"]}, {"mean": expected["bn_moving_mean"]})
 
 
@@ -209,6 +210,10 @@ LOSSES = {
     "mean": lambda: mx.sym.make_loss(mx.sym.mean(squared_error())),
     "valid values": lambda: mx.sym.MakeLoss(mx.sym.relu(squared_error() - 1), normalization="valid"),
     "a penalty of its own": lambda: with_penalty(apart=True),
+    "a penalty added to a sum": lambda: with_penalty(apart=False),
+    "over its own sum": lambda: mx.sym.MakeLoss(
+        mx.sym.sum(mx.sym.square(error := squared_error())) / mx.sym.sum(error)
+    ),
     "two heads as in SSD": ssd_like,
 }
 
@@ -236,42 +241,20 @@ def test_the_sum_over_valid_rows_is_divided_by_5(workers):
     assert got.model.arg_params["fc_bias"].asnumpy() == pytest.approx([(4 * 0.5 - 0.5) / 5, -(4 * 0.5 - 0.5) / 5])
 
 
-def test_a_graph_that_cannot_be_split_is_named_before_step_1():
-    steps = []
-    with pytest.raises(UnfaithfulSplitWarning, match="weight penalty"):
-        local(raymx.Model(with_penalty(apart=False), initializer=mx.init.Xavier())).fit(
-            X, y, batch_end_callback=steps.append
-        )
-    assert not steps
-
-
-def test_such_a_graph_is_weighted_by_rows():
-    symbol = with_penalty(apart=False)
-    values = start_values(symbol, data=X.shape, softmax_label=y.shape)
-    with pytest.warns(UnfaithfulSplitWarning):
-        got = fit(symbol, values, X[:48], y[:48], workers=2)
-    error = squared_error()
-    halved = mx.sym.MakeLoss(
-        mx.sym.sum(error) / 2 + mx.sym.sum(mx.sym.square(error.get_internals()["fc2_weight"])) * 10
-    )
-    assert_close(got, train_symbol(halved, values, X[:48], y[:48], 16, 2))
-
-
-def test_random_operators_and_batch_norm_draw_no_warning():
+def test_random_operators_and_batch_norm_are_cut():
     data = mx.sym.var("data")
     noisy = mx.sym.BatchNorm(data + mx.sym.random.normal_like(data))
     symbol = mx.sym.MakeLoss(mx.sym.sum(mx.sym.square(mx.sym.Dropout(nets.logits(data=noisy))), axis=1))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UnfaithfulSplitWarning)
-        assert local(symbol).fit(X, num_epoch=1).steps == 1
+    result = local(symbol).fit(X, num_epoch=1)
+    assert (result.steps, nets.notices(result)) == (1, [])
 
 
-def test_a_batch_size_in_the_graph_is_refused_unless_nothing_is_cut():
+def test_a_graph_with_its_batch_size_written_in_runs_whole_if_every_batch_is_full():
     symbol = mx.sym.SoftmaxOutput(nets.logits(data=mx.sym.Reshape(mx.sym.var("data"), (16, -1))), name="softmax")
     values = start_values(symbol, data=(16, 6))
-    with pytest.raises(raymx.InputError, match=r"batch size is written into it.*Reshape\(\(0, -1\)\)"):
-        fit(symbol, values, X[:48], y[:48])
-    assert_close(fit(symbol, values, X[:48], y[:48], workers=1), train_symbol(symbol, values, X[:48], y[:48], 16, 2))
+    assert_close(fit(symbol, values, X[:48], y[:48]), train_symbol(symbol, values, X[:48], y[:48], 16, 2))
+    with pytest.raises(raymx.InputError, match=r"last batch.*fails on 2 row.*Reshape\(\(0, -1\)\).*that 16 divides"):
+        fit(symbol, values)
 
 
 def test_clipping_comes_after_the_sum():

@@ -24,6 +24,7 @@ OUTPUTS = {
 WITHOUT_ROWS = {
     "sum": lambda F, x: F.sum(x, axis=0),
     "mean": lambda F, x: F.mean(x, axis=0),
+    "maximum": lambda F, x: F.max(x, axis=0),
     "constant": lambda F, x: F.arange(4) / 3,
 }
 
@@ -88,16 +89,11 @@ def test_predictions_do_not_depend_on_the_batch_size(name, kind):
         np.testing.assert_allclose(predictor.predict(X, batch_size=batch_size)[1], expected, atol=1e-5)
 
 
-def test_the_order_within_an_axis_is_measured_again_when_the_first_batch_has_one_step():
+def test_the_order_within_an_axis_holds_for_batches_of_any_length():
     model, block = model_of(OUTPUTS["flat, time first"], "block")
     batches = [(X[:, :length], y) for length in (1, 3, 2)]
     for seen, (data, _) in zip(seen_in_training(model, [batches]), batches, strict=True):
         np.testing.assert_allclose(seen, block(mx.nd.array(data))[1].asnumpy(), atol=1e-5)
-
-
-def test_an_output_that_slices_do_not_add_up_to_is_pointed_out():
-    with pytest.warns(raymx.UnfaithfulSplitWarning, match="'watching' is given each slice"):
-        assert len(seen_in_training(model_of(lambda F, x: F.max(x, axis=0), "block")[0])) == 3
 
 
 def test_a_graph_for_one_batch_size_says_its_row_axis_in_its_layout():

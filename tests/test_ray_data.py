@@ -15,7 +15,7 @@ from raymx import messages as m
 from raymx.data.ray_data import Block
 from raymx.plan.block_order import SHUFFLED_BATCHES, batches_in_order, shuffled_batches
 from tests.support import ROOT, nets, tables
-from tests.support.nets import assert_warned_once, at_step, blobs, local, of_kind, raymx_warnings
+from tests.support.nets import at_step, blobs, local, of_kind
 from tests.support.oracle import assert_same_bits
 from tests.support.simulation import Cluster
 from tests.test_ray_faults import SMALL, cluster, on_ray, signaller  # noqa: F401
@@ -34,7 +34,8 @@ def table_of(columns):
 
 
 def as_batches(dataset, batch_size, data_pass):
-    """As Ray Data itself gives them."""
+    """As Ray Data itself gives them, of the same rows in one block."""
+    dataset = ray.data.from_blocks([table_of(dataset.take_batch(dataset.count()))])
     seed = raymx.plan.rows.derive_seed(0, "order", data_pass)
     shuffling = {"local_shuffle_buffer_size": SHUFFLED_BATCHES * batch_size, "local_shuffle_seed": seed}
     return [(each["data"], each["label"]) for each in dataset.iter_batches(batch_size=batch_size, **shuffling)]
@@ -95,13 +96,18 @@ class TestOnOneRay:
             return local(nets.mlp(), **options).fit(dataset, num_epoch=2, batch_size=8, callbacks=callbacks).model
 
         fit(dataset_of(), at_step(31, lambda: False), checkpoint=tmp_path)
-        with raymx_warnings() as caught:
-            got = fit(dataset_of(data=X[::-1], label=y[::-1]) if is_changed else dataset_of(), checkpoint=tmp_path)
-        if is_changed:
-            assert_warned_once(caught, "InexactResumeWarning", "not the ones that were trained on")
-        else:
-            assert not caught
+        heard = []
+        again = dataset_of(data=X[::-1], label=y[::-1]) if is_changed else dataset_of(3)  # Other blocks do not matter.
+        got = fit(again, heard.append, checkpoint=tmp_path)
+        assert [each.step for each in of_kind(heard, events.Resumed)] == [25 if is_changed else 31]
+        if not is_changed:
             assert_same_bits(got, fit(dataset_of()))
+
+    def test_the_order_does_not_follow_the_blocks(self, monkeypatch):
+        monkeypatch.setattr("raymx.data.ray_data._SHUFFLED_BYTES", 1)  # So that a pass has several pieces.
+        models = [local(nets.mlp()).fit(dataset_of(blocks), num_epoch=1, batch_size=2).model for blocks in (1, 4, 23)]
+        for model in models[1:]:
+            assert_same_bits(model, models[0])
 
     def test_columns_of_numbers_and_of_lists_are_features(self):
         model = local(nets.mlp()).fit(X[:, :3], y, num_epoch=1).model

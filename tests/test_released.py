@@ -1,8 +1,10 @@
-"""What users stored with release 0.1.0 opens, whole."""
+"""What users stored with f5db64a and with d646b31, which both call themselves 0.1.0, opens whole."""
 
+import functools
 import importlib
 import json
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -11,8 +13,10 @@ import numpy as np
 import pytest
 
 import raymx
+from raymx.launch import run_script
 from tests.support import ROOT
-from tests.support.nets import assert_warned_once, of_kind, raymx_warnings
+from tests.support.nets import notices, of_kind, raymx_warnings
+from tests.support.oracle import assert_close
 
 FOLDER = ROOT / "tests/fixtures/release-0.1.0"
 PREDICTIONS = json.loads((FOLDER / "predictions.json").read_text())
@@ -45,7 +49,7 @@ def test_a_pickled_block_brings_its_own_source(tmp_path):
     assert subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout.strip() == "Gated"
 
 
-@pytest.mark.parametrize("kind", ["symbol", "sparse", "block"])
+@pytest.mark.parametrize("kind", ["symbol", "sparse"])
 def test_a_checkpoint_resumes_to_the_result_of_its_release(stored, kind, tmp_path):
     """Other CPUs round differently, so the result is close, not equal."""
     with raymx_warnings() as caught:
@@ -63,7 +67,76 @@ def test_a_resumed_run_keeps_its_class_for_each_kind_of_space(stored, tmp_path):
     assert len(stored.train("symbol").model.classes) == 2
 
 
-def test_a_resumed_run_says_that_its_weighting_is_corrected(stored, tmp_path):
-    with raymx_warnings() as caught:
-        resume(stored, "soft-labels", tmp_path)
-    assert_warned_once(caught, "InexactResumeWarning", "weighted the slices of 'softmax' wrongly")
+def test_a_block_resumes_to_its_releases_result_if_batch_norm_stays_within_slices(stored, tmp_path, monkeypatch):
+    monkeypatch.setattr(raymx, "Model", functools.partial(raymx.Model, sync_batch_norm=False))
+    model = resume(stored, "block", tmp_path).model
+    np.testing.assert_allclose(model.predict(stored.X)[:4], PREDICTIONS["block"], atol=1e-4)
+
+
+def test_a_run_whose_slices_were_weighted_wrongly_goes_on_as_one_device_would(stored, tmp_path):
+    name = "checkpoint-soft-labels"
+    got = resume(stored, "soft-labels", tmp_path).model
+    model, data, labels = stored.job("soft-labels")
+    options = {"optimizer": "adam", "optimizer_params": {"learning_rate": 0.05}, "local_mode": True, "verbose": False}
+    folder = shutil.copytree(FOLDER / name, tmp_path / name)
+    trainer = raymx.Trainer(model, workers=raymx.Workers(1, slices=1), checkpoint=folder, **options)
+    assert_close(got, trainer.fit(data, labels, num_epoch=3, batch_size=8).model)
+
+
+LATER = ROOT / "tests/fixtures/release-d646b31"
+LATER_PREDICTIONS = json.loads((LATER / "predictions.json").read_text())
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    monkeypatch.syspath_prepend(LATER)
+    return importlib.import_module("stored_runs")
+
+
+@pytest.mark.parametrize("kind", sorted(path.stem for path in LATER.glob("*.pickle")))
+def test_a_later_pickled_model_predicts_as_it_did_and_trains_on(runs, kind):
+    model = pickle.loads((LATER / f"{kind}.pickle").read_bytes())
+    _, data, labels = runs.job(kind)
+    np.testing.assert_allclose(model.predict(data)[:4], LATER_PREDICTIONS[kind], atol=1e-5)
+    assert model.sync_batch_norm is (True if kind == "synchronised" else None)
+    trainer = raymx.Trainer(model, optimizer_params={"learning_rate": 0.1}, workers=2, local_mode=True, verbose=False)
+    assert np.abs(trainer.fit(data, labels, num_epoch=1).model.predict(data)[:4] - LATER_PREDICTIONS[kind]).max() > 1e-4
+
+
+def test_a_new_pickle_keeps_batch_norm_within_slices(runs):
+    assert pickle.loads(pickle.dumps(runs.job("block", sync_batch_norm=False)[0])).sync_batch_norm is False
+
+
+def assert_resumes_to_its_result(runs, kind, folder, **options):
+    result = runs.train(kind, shutil.copytree(LATER / f"checkpoint-{kind}", folder / "run"), **options)
+    assert [event.step for event in of_kind(result.events, raymx.events.Resumed)] == [runs.STOP_AT]
+    assert notices(result) == []
+    np.testing.assert_allclose(result.model.predict(runs.job(kind)[1])[:4], LATER_PREDICTIONS[kind], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", sorted(set(LATER_PREDICTIONS) - {"ray-data"}))
+def test_a_later_checkpoint_resumes_to_the_result_of_its_release(runs, kind, tmp_path):
+    """That of the mean goes on dividing by the rows."""
+    assert_resumes_to_its_result(runs, kind, tmp_path, **{"sync_batch_norm": False} if kind == "block" else {})
+
+
+def test_by_default_a_resumed_runs_batch_norm_spans_the_batch_and_it_says_so(runs, tmp_path):
+    result = runs.train("block", shutil.copytree(LATER / "checkpoint-block", tmp_path / "run"))
+    assert of_kind(result.events, raymx.events.Resumed)[0].notes == ("sync_batch_norm was False and is now True",)
+
+
+@pytest.mark.usefixtures("private_ray")
+class TestOnRay:
+    def test_a_pass_over_a_ray_dataset_ends_in_the_order_that_it_began_in(self, runs, tmp_path):
+        assert_resumes_to_its_result(runs, "ray-data", tmp_path)
+
+    @pytest.mark.parametrize("kind", ["shard", "dist_sync", "horovod"])
+    def test_a_scripts_checkpoint_resumes_to_the_result_of_its_release(self, kind, tmp_path, monkeypatch, capfd):
+        shutil.copytree(LATER / kind, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("result.json"))
+        monkeypatch.chdir(tmp_path)
+        saved_step = int(max(tmp_path.glob("run/step-*")).name.removeprefix("step-"))
+        assert run_script("train.py", workers=2, checkpoint="run") == 0
+        assert list(map(int, re.findall(r"\[0\] step (\d+)", capfd.readouterr().out))) == list(range(saved_step, 30))
+        got, expected = (json.loads((each / "result.json").read_text()) for each in (tmp_path, LATER / kind))
+        assert got["rows"] == expected["rows"]
+        np.testing.assert_allclose(got["weights"], expected["weights"], rtol=1e-4)

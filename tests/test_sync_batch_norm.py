@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import mxnet as mx
@@ -15,7 +16,7 @@ import raymx
 from raymx import events
 from raymx.network.batch_norm import operator
 from raymx.runtime import team
-from tests.support.nets import at_step, local, of_kind
+from tests.support.nets import at_step, local, notices, of_kind
 from tests.support.oracle import assert_close, assert_same_bits, train_block, train_symbol, values_of
 from tests.support.simulation import Cluster
 
@@ -65,12 +66,12 @@ def fit(model, workers=3, data=X, **options):
 @pytest.mark.parametrize("form", ["imperative", "hybridized", "static"])
 @pytest.mark.parametrize("norm", [nn.BatchNorm, synchronised])
 def test_a_block_equals_one_device(norm, form):
-    model = raymx.Model(made(Branches(norm), form), loss=LOSS, sync_batch_norm=norm is nn.BatchNorm)
+    model = raymx.Model(made(Branches(norm), form), loss=LOSS, sync_batch_norm=None if norm is nn.BatchNorm else False)
     assert_close(fit(model), one_device(made(Branches(nn.BatchNorm))))
 
 
-def test_a_plain_batch_norm_stays_within_its_slice_unless_asked():
-    sliced = fit(raymx.Model(made(Branches(nn.BatchNorm)), loss=LOSS))
+def test_a_plain_batch_norm_stays_within_its_slice_if_asked():
+    sliced = fit(raymx.Model(made(Branches(nn.BatchNorm)), loss=LOSS, sync_batch_norm=False))
     with pytest.raises(AssertionError):
         assert_close(sliced, one_device(made(Branches(nn.BatchNorm))), 1e-2)
 
@@ -164,7 +165,7 @@ def test_numpy_mode():
 
 
 class Noisy(nn.Block):
-    """It draws from all generators, before and after a layer that it also waits for."""
+    """It draws before and after the layers that wait for the other slices."""
 
     def __init__(self):
         super().__init__()
@@ -173,8 +174,8 @@ class Noisy(nn.Block):
             self.dropout = nn.Dropout(0.3)
 
     def forward(self, x):
-        outputs = self.body(self.dropout(x) + np.random.randn())
-        return self.dropout(outputs) * (1 + np.random.rand()) + 0 * outputs.max().asscalar()
+        outputs = self.body(self.dropout(x) + mx.nd.random.normal_like(x))
+        return self.dropout(outputs) * (1 + mx.nd.random.uniform())
 
 
 def noisy():
@@ -209,32 +210,39 @@ class Choosy(nn.Block):
     def forward(self, x):
         if len(x) < 4 and self.way == "another layer":
             return self.dense(self.second(x))
-        if len(x) == 4 and self.way == "raise":
+        if len(x) == 4 and self.way == "raise" and threading.current_thread() is not threading.main_thread():
             raise KeyError("from the Block")
         return self.dense(self.first(self.second(x)) if len(x) > 3 and self.way == "one more" else self.first(x))
 
 
-@pytest.mark.parametrize(
-    ("way", "message"),
-    [
-        ("another layer", r"disagree on the layer: slice 0 has \w+norm0\w*, but slice 1, 2 has \w+norm1"),
-        ("one more", "slices disagree on the layer|waits in BatchNorm"),
-    ],
-)
-def test_slices_that_run_other_layers_are_told_so(way, message, monkeypatch):
-    monkeypatch.setattr(team, "STALL_S", 0.2)
-    with pytest.raises(raymx.InputError, match=message):
-        fit(raymx.Model(made(Choosy(way)), loss=LOSS, sync_batch_norm=True))
+@pytest.mark.parametrize("way", ["another layer", "one more"])
+def test_a_block_whose_slices_would_run_other_layers_runs_whole(way):
+    trainer = local(raymx.Model(made(Choosy(way)), loss=LOSS), 3, optimizer_params=PARAMS)
+    result = trainer.fit(X, y, **FIT)
+    assert "does not do the same on 3 row(s) as on 10" in notices(result)[0]
+    assert_close(result.model, one_device(made(Choosy(way))))
 
 
 def test_a_slice_that_waits_for_one_that_has_finished_is_told_so(monkeypatch):
     class Skipping(Choosy):
+        """What it does depends on where it runs, which no trace can show."""
+
         def forward(self, x):
-            return self.dense(self.first(x) if len(x) != 3 else x)
+            is_in_slice = threading.current_thread() is not threading.main_thread()
+            return self.dense(x if is_in_slice and len(x) == 3 else self.first(x))
 
     monkeypatch.setattr(team, "STALL_S", 0.2)
     with pytest.raises(raymx.InputError, match="slice 0 waits in BatchNorm number 1, forward for slice 1, 2"):
-        fit(raymx.Model(made(Skipping("")), loss=LOSS, sync_batch_norm=True))
+        fit(raymx.Model(made(Skipping("")), loss=LOSS))
+
+
+def test_a_batch_norm_that_cannot_be_synchronised_runs_whole():
+    symbol, values = symbol_model(lambda *given, **more: mx.sym.BatchNorm(*given, output_mean_var=True, **more)[0])
+    result = local(raymx.Model(symbol, arg_params=values, allow_missing=True), 3, optimizer_params=PARAMS).fit(
+        X, y, **FIT
+    )
+    assert "output_mean_var" in notices(result)[0]
+    assert_close(result.model, train_symbol(symbol, values, X, y, 10, 2, "sgd", PARAMS))
 
 
 def test_a_slice_that_raises_ends_the_others():
@@ -243,12 +251,9 @@ def test_a_slice_that_raises_ends_the_others():
     mx.nd.waitall()
 
 
-def test_async_mode_refuses_the_option_and_runs_the_layer():
-    with pytest.raises(raymx.InputError, match="sync_batch_norm=True .* async mode"):
-        local(raymx.Model(made(Branches(nn.BatchNorm)), loss=LOSS, sync_batch_norm=True), 2, kvstore="dist_async")
-    trained = fit(
-        raymx.Model(made(Branches(synchronised)), loss=LOSS), raymx.Workers(1, slices=3), kvstore="dist_async"
-    )
+@pytest.mark.parametrize("norm", [nn.BatchNorm, synchronised])
+def test_in_async_mode_it_spans_the_batch_that_one_worker_has(norm):
+    trained = fit(raymx.Model(made(Branches(norm)), loss=LOSS), raymx.Workers(1, slices=3), kvstore="dist_async")
     assert_close(trained, one_device(made(Branches(nn.BatchNorm))))
 
 
@@ -357,5 +362,5 @@ class TestOnRay:
         np.testing.assert_allclose(results[0], used_twice(nn.BatchNorm, X[:20]), rtol=1e-5)
 
     def test_a_scripts_mean_over_uneven_batches_is_pointed_out(self):
-        with pytest.warns(raymx.UnfaithfulSplitWarning, match="batches differ in size"):
+        with pytest.warns(raymx.RaymxWarning, match="batches differ in size"):
             raymx.run(mean_over_uneven_batches, workers=2)

@@ -16,7 +16,7 @@ from raymx import messages as m
 from raymx.mxnet_private.arrays import to_ndarray
 from raymx.plan.stripes import Stripes, deal
 from raymx.tables.scratch import FileArray, unmapped
-from tests.support.nets import at_step, local, raymx_warnings, start_values
+from tests.support.nets import at_step, local, start_values
 from tests.support.oracle import assert_close, assert_same_bits, train_block, train_symbol, values_of
 from tests.support.simulation import Cluster
 from tests.support.tables import CSR, IDS, LABELS, ROWS, classifier, cut_tables, embedding, look_up, nn  # noqa: F401
@@ -348,16 +348,57 @@ def test_a_second_fit_keeps_the_state_and_leaves_the_first_model_alone():
     assert_same_bits(second, local(embedding(), optimizer="adam").fit(IDS, LABELS, num_epoch=2, batch_size=16).model)
 
 
-def test_a_callback_that_changes_a_table_is_told_that_it_has_no_effect():
-    trainer = local(embedding())
+def test_rows_of_a_table_that_a_callback_sets_are_trained_on(monkeypatch):
+    def train():
+        values = start_values(embedding(), data=IDS.shape)
+        trainer = local(raymx.Model(embedding(), arg_params=values), kvstore=raymx.Store(servers=2), optimizer="adam")
 
-    def change():
-        trainer.model.arg_params["table_weight"][7] = 1
+        def change():
+            trainer.model.arg_params["table_weight"][:150] = 1
 
-    with raymx_warnings() as caught:
-        got = trainer.fit(IDS, LABELS, **FIT, callbacks=at_step(2, change)).model
-    assert len(caught) == 1 and "table_weight" in caught[0]
-    assert_same_bits(got, local(embedding()).fit(IDS, LABELS, **FIT).model)
+        return trainer.fit(IDS, LABELS, **FIT, callbacks=at_step(2, change)).model
+
+    got = train()
+    assert (got.arg_params["table_weight"][:150] > 0.9).asnumpy().all()
+    monkeypatch.setenv("MXNET_KVSTORE_BIGARRAY_BOUND", "1000000")
+    assert_close(got, train())
+
+
+@pytest.mark.parametrize("form", ["symbol", "block", "hybridized"])
+@pytest.mark.parametrize("mixes", [False, True], ids=["BatchNorm", "and a loss that mixes rows"])
+def test_a_table_stays_cut_when_slices_wait_for_each_other(mixes, form):
+    def make():
+        mx.random.seed(0)
+        block = nn.HybridSequential()
+        block.add(nn.Embedding(300, 4, sparse_grad=True), nn.Dense(5, in_units=8), nn.BatchNorm(in_channels=5))
+        block.add(nn.Dense(3, in_units=5))
+        block.initialize(mx.init.Xavier())
+        block.hybridize(form == "hybridized")
+        return block
+
+    def loss(scores, label):
+        return -mx.nd.pick((scores - scores.max(0, keepdims=True) * mixes if mixes else scores).log_softmax(), label)
+
+    block = make()
+    values = {name: each.data() for name, each in block.collect_params().items()}
+    given = {
+        kind: {name: each for name, each in values.items() if ("running" in name) == (kind == "aux_params")}
+        for kind in ("arg_params", "aux_params")
+    }
+    model = (
+        raymx.Model(block(mx.sym.var("data")), loss=loss, **given)
+        if form == "symbol"
+        else raymx.Model(block, loss=loss)
+    )
+    cluster = Cluster([3])
+    fetches = cluster.record(m.FetchRows)
+    trainer = local(model, 3, cluster, kvstore=raymx.Store(servers=2), optimizer_params={"learning_rate": 0.1})
+    got = trainer.fit(IDS, LABELS, num_epoch=1, batch_size=20, shuffle=False).model
+    assert len(fetches) >= 3 * 3
+    expected = train_block(
+        make(), lambda net, x, t: loss(net(x), t), [IDS, LABELS], 20, 1, "sgd", {"learning_rate": 0.1}
+    )
+    np.testing.assert_allclose(got.predict(IDS), expected(mx.nd.array(IDS)).asnumpy(), atol=1e-4)
 
 
 @pytest.mark.parametrize("bounds", [("1", "1"), ("1", "1000000"), ("1000000", "1")], ids=["cut", "to whole", "to cut"])

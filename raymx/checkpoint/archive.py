@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from raymx.checkpoint import format
@@ -81,6 +81,7 @@ class Archive:
         self._last_checksum: str | None = None  # Of the manifest that this run last wrote, or resumed from.
         self._damaged: set[str] = set()
         self._figures: dict[str, float] = {}  # For each whole checkpoint, the figure of `best`, or NaN.
+        self._places: dict[str, tuple[int | None, int | None]] = {}  # Likewise, its epoch and its steps in that.
         with storage_errors(f"write checkpoints to {self.folder.shown}"):
             self._lock = lock(self.folder)
             try:
@@ -105,10 +106,35 @@ class Archive:
         """Starting over loses nothing: the earlier run's files move into a subfolder."""
         with storage_errors(f"move the earlier run in {self.folder.shown} aside"):
             names = self.folder.names()
-            into = next(name for number in itertools.count(1) if (name := f"earlier-{number}") not in names)
+            into = self._unused_subfolder()
             shared = [name for name in (JOURNAL, JOURNAL_PARTS, PAGES) if name in names]
             for name in [*[_MARKER] * (_MARKER in names), *self.folder.checkpoints(), *shared]:
                 self.folder.move(name, into)
+
+    def _unused_subfolder(self) -> str:
+        names = self.folder.names()
+        return next(name for number in itertools.count(1) if (name := f"earlier-{number}") not in names)
+
+    def go_back_to_epoch_start(self, run: Mapping[str, Any]) -> bool:
+        """Moves the checkpoints of this run's epoch into a subfolder. Returns False if its start is not to be had."""
+        with storage_errors(f"go back in {self.folder.shown}"):
+            names = self.folder.checkpoints()
+            start = self._epoch_start(names, run)
+            if start is None and run["steps"] > run["nbatch"]:
+                return False
+            into = self._unused_subfolder()
+            if start is None:  # It is the run's first epoch.
+                self.folder.remove(_MARKER)
+                self._last_checksum = None
+            for name in reversed(names[names.index(start) + 1 :] if start else names):
+                self._figures.pop(name, None)
+                self._places.pop(name, None)
+                self.folder.move(name, into)
+        return True
+
+    def _epoch_start(self, names: Sequence[str], run: Mapping[str, Any]) -> str | None:
+        whole = [name for name in names if name not in self._damaged and self._figure(name) is not None]
+        return next((name for name in reversed(whole) if self._places[name] == (run["epoch"], 0)), None)
 
     def add(self, contents: format.Contents, snapshot: Snapshot, run: Mapping[str, Any]) -> str:
         """A Trainer's."""
@@ -132,7 +158,7 @@ class Archive:
         with contextlib.suppress(Exception):  # The checkpoint stands; the next one tidies up again.
             if _MARKER not in self.folder.names():
                 self.folder.write([json.dumps({"format": format.VERSION}).encode()], _MARKER)
-            self._prune(name)
+            self._prune(name, run)
         return self.folder.show(name)
 
     def is_locked(self) -> bool:
@@ -156,16 +182,19 @@ class Archive:
                 return format.read_manifest(self.folder, name)["checksum"]
         return None
 
-    def _prune(self, new: str) -> None:
+    def _prune(self, new: str, run: Mapping[str, Any]) -> None:
         names = [name for name in self.folder.checkpoints() if order_of(name) <= order_of(new)]
         whole = [name for name in names if name not in self._damaged and self._figure(name) is not None]
         kept = set(whole[-self.settings.keep :])
+        if run.get("data_pass") is not None and (start := self._epoch_start(whole, run)):
+            kept.add(start)  # The iterator may not give the same order again.
         if self.settings.best and (scored := [name for name in whole if not math.isnan(self._figures[name])]):
             higher = higher_is_better(self.settings.best, self.settings.mode)
             kept.add((max if higher else min)(scored, key=self._figures.__getitem__))
         for name in names:
             if name not in kept:
                 self._figures.pop(name, None)
+                self._places.pop(name, None)
                 with contextlib.suppress(OSError):  # One that cannot be removed must not keep the others.
                     format.remove(self.folder, name)
 
@@ -175,6 +204,7 @@ class Archive:
                 run = format.read_manifest(self.folder, name)["run"]
             except format.Damaged:
                 return None
+            self._places[name] = (run.get("epoch"), run.get("nbatch"))
             at_epoch_end = run.get("history") and not run["nbatch"]
             self._figures[name] = run["history"][-1].get(self.settings.best, math.nan) if at_epoch_end else math.nan
         return self._figures[name]

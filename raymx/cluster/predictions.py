@@ -14,7 +14,8 @@ from raymx.batch import Batch
 from raymx.cluster.connection import Connection
 from raymx.data.ray_data import ColumnReader, Columns, RayDataStream
 from raymx.errors import InputError, listing
-from raymx.network.outputs import RowRule, RowRules
+from raymx.messages import RowRule
+from raymx.network.outputs import runs_of
 from raymx.network.probe import measure_outputs
 from raymx.network.program import Device, Predictor, Program
 from raymx.plan.rows import derive_seed
@@ -62,7 +63,7 @@ class _Loaded:
     def __init__(self, job: PredictionJob) -> None:
         self.job = job
         self._predictor: Predictor = job.program.predictor(job.values, job.device)
-        self._rules: RowRules | None = None
+        self._rules: list[RowRule] = []
 
     def predict(self, batch: Batch) -> list[np.ndarray]:
         """Each output, with its rows first."""
@@ -70,19 +71,20 @@ class _Loaded:
         self._rules = self._rules or measure_outputs(program, self._predictor, batch)
         outputs = self._predictor.run(batch, derive_seed(0, "evaluation", 0)).outputs
         for place, name in enumerate(program.output_names):
-            outputs[place] = _rows_first(name, outputs[place], self._rules.of_output(place), batch.rows)
+            outputs[place] = _rows_first(name, outputs[place], self._rules[place], batch.rows)
         outputs[0] = program.as_classes(outputs[0], self.job.classes)
         return outputs
 
 
 def _rows_first(name: str, output: np.ndarray, rule: RowRule, rows: int) -> np.ndarray:
     """An axis that holds the rows flattened with something else, such as time, becomes two."""
-    if rule.axis is None or output.shape[rule.axis] % rows:
+    if rule.kind != "rows" or output.shape[rule.axis] % rows:
         raise InputError(f"the output {name!r} has no value for each row, so it cannot be a column. Use predict.")
+    runs = runs_of(rule, output, rows)
     output = np.moveaxis(output, rule.axis, 0)
     if (per_row := len(output) // rows) == 1:
         return output
-    by_run = output.reshape(rule.runs_in(per_row), rows, -1, *output.shape[1:])
+    by_run = output.reshape(runs, rows, -1, *output.shape[1:])
     return by_run.swapaxes(0, 1).reshape(rows, per_row, *output.shape[1:])
 
 

@@ -16,10 +16,12 @@ from raymx.data.arrays import common_rows, name_inputs, numeric
 from raymx.data.source import Schema
 from raymx.data.streams import Stream
 from raymx.errors import InputError, listing
-from raymx.plan.block_order import batches_in_order, shuffled_batches
+from raymx.plan.block_order import SHUFFLED_BATCHES, batches_in_order, evenly, shuffled_batches
 from raymx.plan.rows import derive_seed
 
 Columns = dict[str, np.ndarray]
+_SHUFFLED_BYTES = 16 << 20  # Rows are shuffled in pieces of so much, or of SHUFFLED_BATCHES if that is more.
+_EVEN_PIECES = "even pieces"
 
 
 def is_ray_dataset(value: Any) -> bool:
@@ -160,6 +162,8 @@ class RayDataStream(Stream):
         self._seed = seed
         self._hashed_columns: list[str] = []
         self._running: Any = None
+        self._row_bytes = 0
+        self._shuffles_by_block = False  # For the next pass only.
         _open_stacks.get().callback(self._end_pass)
 
     def _end_pass(self) -> None:
@@ -171,6 +175,15 @@ class RayDataStream(Stream):
         if data_pass:
             self.forget_sample()  # It was shuffled for pass 0.
         return super().batches(data_pass)
+
+    def save_state(self) -> str:
+        return "" if self._shuffles_by_block else _EVEN_PIECES
+
+    def restore_state(self, saved: str | None, data_pass: int, *, is_under_way: bool, is_wound: bool) -> None:
+        """Release 0.1.0 shuffled each block as it came, and a pass that it began ends that way."""
+        self._shuffles_by_block = is_under_way and saved != _EVEN_PIECES
+        if self._shuffles_by_block:
+            self.forget_sample()
 
     def _as_sample(self, first: Any) -> Batch:
         columns = first.gather(Block.take_there)
@@ -198,6 +211,8 @@ class RayDataStream(Stream):
             self._running = _blocks().references(self.iterable)
             for reference, rows, nbytes in self._running:
                 coming.append(Block(reference, start, rows, nbytes))
+                if self._seed is not None and not self._row_bytes:
+                    self._row_bytes = _bytes_of(coming[-1].take_there(np.arange(1)))
                 start += rows
                 if len(coming) > 1:
                     yield next_size()
@@ -209,12 +224,25 @@ class RayDataStream(Stream):
             unused[block] = block.rows
             return block.rows
 
+        def pieces() -> Iterator[int]:
+            blocks = sizes()
+            if first := next(blocks, 0):
+                size = max(SHUFFLED_BATCHES * self._batch_size, _SHUFFLED_BYTES // self._row_bytes)
+                yield from evenly(itertools.chain([first], blocks), size)
+
         if self._seed is None:
             order = batches_in_order(sizes(), self._batch_size)
         else:
-            order = shuffled_batches(sizes(), self._batch_size, derive_seed(self._seed, "order", data_pass))
+            seed = derive_seed(self._seed, "order", data_pass)
+            order = shuffled_batches(sizes() if self._shuffles_by_block else pieces(), self._batch_size, seed)
+        self._shuffles_by_block = False
         for positions in order:
             yield _locate(positions, unused, list(coming))
+
+
+def _bytes_of(row: Columns) -> int:
+    """One block may hold a column's values as an array, and another as objects."""
+    return sum(np.asarray(column[0]).nbytes for column in row.values()) or 1
 
 
 def _locate(positions: np.ndarray, unused: dict[Block, int], coming: Sequence[Block]) -> BlockRows:

@@ -12,6 +12,7 @@ from raymx.data.arrays import common_rows, is_array, name_inputs, numeric
 from raymx.data.sharing import Pass, Usage, usage_of
 from raymx.data.source import Schema
 from raymx.errors import InputError, listing
+from raymx.mxnet_private import iterators
 
 _END = object()
 
@@ -39,7 +40,7 @@ class Stream:
 
     def sample(self) -> Sample:
         if self._first is None:
-            random_state = seeding.save_state()
+            random_state = self.save_state()
             batches = self._begin(0)
             if (first := next(batches, None)) is None:
                 raise InputError("the data are empty: the iterator yields no batch")
@@ -59,6 +60,23 @@ class Stream:
         """The next pass starts afresh."""
         self._begun = None
 
+    def save_state(self) -> str:
+        """What the next pass's order follows from: NumPy's and Python's generators, and the iterator's last order."""
+        return f"{seeding.save_state()}\n{iterators.save_order(self.iterable)}"
+
+    def restore_state(self, saved: str | None, data_pass: int, *, is_under_way: bool, is_wound: bool) -> None:
+        """Makes the next pass the one that began in that state. `is_wound`: the passes before it have been read."""
+        generators, _, order = (saved or "").partition("\n")
+        if iterators.shuffles_its_last_order(self.iterable) and not order:  # A seeded script comes to it again.
+            if data_pass == 0:
+                return
+            for _ in range(0 if is_wound else data_pass - 1):
+                self.iterable.reset()
+        if generators:
+            self.forget_sample()
+            seeding.restore_state(generators)
+            iterators.restore_order(self.iterable, order)
+
     def begin_training(self) -> None:
         """From now on a generator's batches count as used only when `mark_used` says so."""
         self._is_training = True
@@ -71,7 +89,7 @@ class Stream:
         self._random_states = {
             number: state for number, state in self._random_states.items() if number == data_pass - 1
         }
-        self._random_states[data_pass] = random_state if begun else seeding.save_state()
+        self._random_states[data_pass] = random_state if begun else self.save_state()
         batches = Pass(begun or self._begin(data_pass))
         if self._is_training:
             self._usage.set_training_pass(batches)

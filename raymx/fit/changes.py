@@ -1,105 +1,92 @@
-"""Notices when a callback changes something on the driver that the workers and servers will not see."""
+"""What callbacks change on the driver, besides weights: attributes, the Parameters' settings and the optimizer's.
 
-import operator
-import warnings
-import zlib
+Workers and servers train on copies, so a run looks for changes after its callbacks, and then hands out new copies.
+"""
+
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from raymx.errors import IgnoredChangeWarning, listing
+from raymx import nesting
+from raymx.checkpoint.format import array_from_json
+from raymx.errors import CheckpointError
 from raymx.model import Model
-from raymx.mxnet_private import internals
-from raymx.plan.stripes import Stripes, is_large
-from raymx.tables.array import TableArray
+from raymx.network.attributes import Absent, save_values
+from raymx.optim.schedule import Schedule
 
-_FOLLOWED = {"lr", "rescale_grad"}  # These hold from the next step.
-_TABLES = ("lr_mult", "wd_mult")
 _PARAMETER_SETTINGS = ("grad_req", "lr_mult", "wd_mult")
+_OPTIMIZER = "optimizer."
+_PARAMETER = "parameter "
 
 
-class ChangeWatch:
-    def __init__(self, model: Model, optimizer: Any) -> None:
-        self._optimizer = optimizer
-        self._parameters = model._net.gluon_parameters()
-        self._optimizer_settings = _settings_of(optimizer)
-        self._optimizer_values = _values_of(optimizer)
-        self._parameter_settings = self._read_parameters()
-        self._model = model
-        self._checksums = _checksums(model)
-        self._has_warned: set[str] = set()
+class Settings:
+    """All but the weights, as values by name: "optimizer.wd", "parameter 3.grad_req", "layer 0.temperature"."""
 
-    def _read_parameters(self) -> list[tuple[Any, ...]]:
-        return [(each.grad_req, each.lr_mult, each.wd_mult) for each in self._parameters]
+    def __init__(self, model: Model, schedule: Schedule, ignored: Collection[str]) -> None:
+        """`ignored` are attributes that passes write for others to see, and never read."""
+        self.attributes = model._net.attributes()
+        self.parameters = model._net.gluon_parameters()
+        self._schedule = schedule
+        self._ignored = ignored
+        self._saved = save_values(self._read())
 
-    def check_settings(self) -> None:
-        """Cheap enough for every step."""
-        values = _values_of(self._optimizer)
-        if len(values) != len(self._optimizer_values) or not all(map(operator.is_, values, self._optimizer_values)):
-            self._optimizer_values = values
-            self._compare_optimizer()
-        if (settings := self._read_parameters()) != self._parameter_settings:
-            for parameter, old, new in zip(self._parameters, self._parameter_settings, settings):
-                for name in (name for name, was, is_now in zip(_PARAMETER_SETTINGS, old, new) if was != is_now):
-                    self._warn(name, f"the {name} of {parameter.name!r}")
-            self._parameter_settings = settings
+    def _read(self) -> dict[str, Any]:
+        values = {name: value for name, value in self.attributes.read().items() if name not in self._ignored}
+        for place, parameter in enumerate(self.parameters):
+            values |= {f"{_PARAMETER}{place}.{name}": getattr(parameter, name) for name in _PARAMETER_SETTINGS}
+        return values | {_OPTIMIZER + name: value for name, value in self._schedule.changeable_settings().items()}
 
-    def _compare_optimizer(self) -> None:
-        if (now := _settings_of(self._optimizer)) != self._optimizer_settings:
-            changed = [name for name in now if now[name] != self._optimizer_settings.get(name)]
-            self._optimizer_settings = now
-            self._warn("optimizer", f"the optimizer's {listing(changed)}")
+    def take_changes(self) -> set[str]:
+        """The names of those that differ from what they were at the last call."""
+        before = self._saved
+        self._saved = save_values(self._read())
+        return self._saved.differences(before)
 
-    def check_weights(self) -> None:
-        now = _checksums(self._model)
-        if changed := [name for name in now if now[name] != self._checksums.get(name)]:
-            self._warn("weights", f"the values of {listing(changed, 3)}")
-        self._checksums = now
+    def take_state(self, state: bytes) -> set[str]:
+        """Gives the user's Block the Python state that a pass has left. Returns its names."""
+        names = self.attributes.take(state)
+        values = self.attributes.read()
+        taken = save_values({name: values.get(name, Absent) for name in names})
+        self._saved.values.update(taken.values)
+        self._saved.shared.update(taken.shared)
+        return names
 
-    def follow(self, model: Model) -> None:
-        """Call it when the callbacks are given a model with newer weights."""
-        self._model = model
-        self._checksums = _checksums(model)
+    def save(self, names: Collection[str]) -> dict[str, Any]:
+        """For a checkpoint, which holds no pickle. Of code and other objects it has just the class."""
+        values = self._read()
+        saved = {}
+        for name in sorted(names & values.keys()):
+            form, leaves = nesting.flatten(values[name])
+            saved[name] = {"form": form, "arrays": leaves, "class": _class_of(values[name])}
+        return saved
 
-    def _warn(self, topic: str, what: str) -> None:
-        if topic not in self._has_warned:
-            self._has_warned.add(topic)
-            warnings.warn(
-                f"a callback has changed {what}, but the workers and servers train on copies, so this has no effect on "
-                "the running fit. Let fit return, make the change, and call fit again with begin_epoch: the "
-                "optimizer's state is kept. Only the learning rate and rescale_grad may change within a fit.",
-                IgnoredChangeWarning,
-                stacklevel=2,
-            )
+    def restore(self, saved: Mapping[str, Any], path: str) -> None:
+        values = self._read()
+        for name, each in saved.items():
+            present = values.get(name)
+            if not nesting.is_plain(each["form"]) and each["class"] != _class_of(present):
+                raise CheckpointError(
+                    f"cannot resume from {path}: the run had set {name!r} to a {each['class']}, which a checkpoint "
+                    f"cannot hold, and it is now a {_class_of(present)}. Set it to one before calling fit."
+                )
+            self._write(name, nesting.rebuild(each["form"], list(map(array_from_json, each["arrays"])), present))
 
-
-def _values_of(optimizer: Any) -> list[Any]:
-    """As long as these are the very same objects, no setting has changed."""
-    own = vars(optimizer).values()
-    return [*own, *optimizer.lr_mult.values(), *optimizer.wd_mult.values(), *_scheduler_fields(optimizer).values()]
-
-
-def _settings_of(optimizer: Any) -> dict[str, Any]:
-    """Numbers and tables by value, and anything else by identity."""
-    settings = vars(optimizer) | {f"lr_scheduler.{name}": value for name, value in _scheduler_fields(optimizer).items()}
-    return {
-        name: value if isinstance(value, int | float | str) else dict(value) if name in _TABLES else id(value)
-        for name, value in settings.items()
-        if name not in _FOLLOWED
-    }
+    def _write(self, name: str, value: Any) -> None:
+        if name.startswith(_OPTIMIZER):
+            self._schedule.change_setting(name.removeprefix(_OPTIMIZER), value)
+        elif name.startswith(_PARAMETER):
+            place, setting = name.removeprefix(_PARAMETER).split(".")
+            setattr(self.parameters[int(place)], setting, value)
+        else:
+            self.attributes.write({name: value})
 
 
-def _scheduler_fields(optimizer: Any) -> dict[str, Any]:
-    return getattr(optimizer.lr_scheduler, "__dict__", {})
+def _class_of(value: Any) -> str:
+    return getattr(value, "__qualname__", type(value).__qualname__)
 
 
-def _checksums(model: Model) -> dict[str, int]:
-    return {name: _checksum(value) for name, value in model._net.held_values().items()}
+def is_of_optimizer(name: str) -> bool:
+    return name.startswith(_OPTIMIZER)
 
 
-def _checksum(value: Any) -> int:
-    """A large matrix, such as a table, is not copied whole."""
-    if not is_large(value.shape):
-        return zlib.crc32(value.asnumpy().reshape(-1))
-    checksum = 0
-    for run in TableArray.of(internals.values_in_place(value), Stripes.of(value.shape)).in_order():
-        checksum = zlib.crc32(run.data, checksum)
-    return checksum
+def optimizer_settings_among(names: Collection[str]) -> list[str]:
+    return [name.removeprefix(_OPTIMIZER) for name in names if is_of_optimizer(name)]

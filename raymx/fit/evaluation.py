@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from raymx.data.feeds import Feed, RowFeed, checked_batches
 from raymx.data.ray_data import RayDataStream
+from raymx.messages import RowRule
 from raymx.metrics.accumulator import MetricAccumulator, Seen
-from raymx.network.outputs import RowRules
 from raymx.network.program import Program
 from raymx.runtime import inference
 from raymx.runtime.coordinator import Coordinator
@@ -35,9 +35,15 @@ class Evaluation:
         self._blocks = None
         if isinstance(feed, RayDataStream):
             self._blocks = stack.enter_context(sharing_blocks(coordinator.membership, feed, program.inputs))
-        self._scoring = stack.enter_context(
-            coordinator.sharing(Scoring(program, accumulator.meter if accumulator else None))
-        )
+        self._sharing = stack.enter_context(contextlib.ExitStack())
+        self._scoring = 0
+        self.use(program)
+
+    def use(self, program: Program) -> None:
+        """From now on the workers run this program, which takes the same inputs as the last."""
+        self._sharing.close()
+        scoring = Scoring(program, self._accumulator.meter if self._accumulator else None)
+        self._scoring = self._sharing.enter_context(self._coordinator.sharing(scoring))
 
     def _works(self) -> Iterator[Work]:
         feed = self._feed
@@ -51,23 +57,17 @@ class Evaluation:
             for number, batch in enumerate(checked_batches(feed, self._program.inputs)):
                 yield Work(number, 0, batch.rows, batch=batch)
 
-    def _measure(self, work: Work) -> RowRules:
-        positions = list(range(work.start, work.stop, -(-work.rows // 4)))
-        return inference.probe(self._coordinator, work, positions, None, self._scoring)
-
     def score(self, prefix: str = "", reading: Callable[[Iterator[Work]], Iterator[Work]] = iter) -> dict[str, float]:
         accumulator = self._accumulator
         assert accumulator
         accumulator.clear()
         for attempt in inference.evaluate(self._coordinator, reading(self._works()), self._scoring):
-            if accumulator.needs_rules(1):
-                accumulator.learn(self._measure(attempt.work), 0)
-            accumulator.add(attempt.sums, attempt.extras.seen, attempt.slices)
+            accumulator.add(attempt.sums, attempt.extras.seen, attempt.scored_rows)
         return accumulator.totals(prefix)
 
-    def predict(self) -> tuple[list[Seen], RowRules]:
+    def predict(self) -> tuple[list[Seen], list[RowRule]]:
         """Each batch's outputs, and how they join."""
         attempts = inference.evaluate(self._coordinator, self._works(), self._scoring)
         first = next(attempts)
         seen = [each for attempt in itertools.chain([first], attempts) for each in attempt.extras.seen]
-        return seen, self._measure(first.work) if len(seen) > 1 else RowRules()
+        return seen, inference.probe(self._coordinator, first.work, self._scoring) if len(seen) > 1 else []

@@ -24,7 +24,7 @@ def first_state(
     before = before or Snapshot(0, [0] * len(values))
     slots = {key: dict(before.slots(key)) for key in (*before.arrays, *before.tables)}
     for key, value in enumerate(values):
-        stored = value if isinstance(value, TableArray) else Stored(value.shape, {0: value.reshape(-1)})
+        stored = value if isinstance(value, TableArray | Stored) else Stored(value.shape, {0: value.reshape(-1)})
         slots.setdefault(key, {})[0] = stored
     return _arranged(before, slots, layout, row_states)
 

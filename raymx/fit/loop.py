@@ -7,22 +7,20 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import mxnet as mx
 
 from raymx import events
 from raymx.errors import RaymxError
-from raymx.fit.changes import ChangeWatch
 from raymx.fit.evaluation import Evaluation
 from raymx.fit.grants import GrantSizer
+from raymx.fit.live_model import LiveModel
 from raymx.fit.position import Batches, RowBatches
-from raymx.fit.request import FitRequest
+from raymx.fit.request import FitRequest, offered
 from raymx.fit.saving import DriverState, Saver
 from raymx.fit.signals import Interrupts
 from raymx.report.event_bus import EventBus
-from raymx.runtime import inference
 from raymx.runtime.coordinator import Coordinator
 from raymx.runtime.waiter import Abandoned
 from raymx.runtime.work import Attempt, Work
@@ -36,12 +34,13 @@ class Loop:
     request: FitRequest
     state: DriverState
     batches: Batches
-    validation: Evaluation | None
+    validation: Callable[[], Evaluation] | None  # With the network as it is by then.
     saver: Saver | None
     event_bus: EventBus
     interrupts: Interrupts
-    current_model: Callable[[], Any]
-    changes: ChangeWatch | None
+    model: LiveModel
+    follow_changes: Callable[[], bool]  # Hands out what callbacks have changed. Returns whether there was anything.
+    take_state: Callable[[bytes], None]
     check_figures: Callable[[list[str]], None]
     is_async: bool
     is_gluon: bool
@@ -57,7 +56,7 @@ class Loop:
         self._skipped = 0
         self._clock = 0.0
         self._learning_rate = self.state.schedule.learning_rate
-        self._profiled = {step for each in self.request.callbacks for step in getattr(each, "profile_steps", ())}
+        self._profiled = {step for each in self.request.callbacks for step in offered(each, "profile_steps") or ()}
 
     @property
     def is_stopping(self) -> bool:
@@ -80,6 +79,7 @@ class Loop:
                 self._train_epoch()
                 if self._next is None and not coordinator.pending and not self.interrupts.received:
                     self._end_epoch()
+            self.follow_changes()
         except Abandoned:
             pass
         if self.saver and not (self.is_async and coordinator.pending):
@@ -97,6 +97,8 @@ class Loop:
             attempt = self._gather()
             if self.event_bus.wants_stop and self._halts():
                 break
+            if self.follow_changes():  # In a callback of some event since the last step.
+                continue
             schedule = self.state.schedule
             self._learning_rate = schedule.learning_rate
             rescale = schedule.rescale(attempt.work.rows, gluon=self.is_gluon)
@@ -104,6 +106,8 @@ class Loop:
             if attempt.is_finite:
                 schedule.count_update()
             self._advance(attempt)
+            if attempt.state:
+                self.take_state(attempt.state)
             may_grant = self._grant_size(attempt) > 1
             if not may_grant:
                 self._submit()
@@ -118,11 +122,11 @@ class Loop:
     def _grant_size(self, last: Attempt) -> int:
         """How many steps the server may run by itself after this one."""
         coordinator = self.coordinator
-        if not (self._may_grant and last.is_finite and coordinator.can_grant) or self.is_stopping:
+        if not (self._may_grant and last.is_finite and coordinator.can_grant(last)) or self.is_stopping:
             return 0
         size = self._grants.size(coordinator.membership.generation.number)
         before_checkpoint = self.saver.steps_before_due if self.saver else math.inf
-        return int(size and min(size, before_checkpoint, self.state.splitting.steps_beyond_doubt(last)))
+        return int(size and min(size, before_checkpoint))
 
     def _run_granted(self, last: Attempt) -> None:
         """The events come afterwards, while the next step computes, since other threads may use the run during them."""
@@ -132,7 +136,7 @@ class Loop:
         further = itertools.islice(iter(self._take_work, None), self._grant_size(last))
         read = [self._next, *further] if self._next else []  # The last is for the ordinary step that follows.
         alike = itertools.takewhile(lambda work: work.rows == last.work.rows, read[:-1])
-        works = [self.state.splitting.apply_to(work, number=at) for at, work in enumerate(alike, coordinator.step)]
+        works = [self._numbered(work, at) for at, work in enumerate(alike, coordinator.step)]
         rates = schedule.next_rates(len(works))
         rescale = schedule.rescale(last.work.rows, gluon=self.is_gluon)
         chosen = schedule.chosen
@@ -140,7 +144,7 @@ class Loop:
         def gives_up() -> bool:
             return self.is_stopping or schedule.chosen != chosen  # Another thread may set the rate.
 
-        attempts, error = coordinator.grant(works, last, rates, rescale, gives_up) if works else ((), None)
+        attempts, error = coordinator.grant(works, rates, rescale, gives_up) if works else ((), None)
         if works:
             self._grants.note_grant(is_cut_short=len(attempts) < len(works))
         self._next = None
@@ -160,12 +164,12 @@ class Loop:
             raise error
 
     def _gather(self) -> Attempt:
-        """The next attempt to be complete whose slices are known to add up as they were weighted."""
-        splitting = self.state.splitting
-        probe = partial(inference.probe, self.coordinator)
-        while not splitting.approves(attempt := self.coordinator.gather(self._halts), probe):
-            self.coordinator.revise(attempt, splitting.apply_to(attempt.work))
-        return attempt
+        """The next attempt to be complete. It is computed again if a batchify_fn has made shapes that call for that."""
+        coordinator = self.coordinator
+        while True:
+            attempt = coordinator.gather(self._halts)
+            if not attempt.shapes or not coordinator.revise(attempt, self.state.builder.splitting.as_learned(attempt)):
+                return attempt
 
     def _halts(self) -> bool:
         """Async steps are committed out of order, so a checkpoint must wait for those that are under way."""
@@ -180,7 +184,11 @@ class Loop:
     def _submit(self) -> None:
         coordinator = self.coordinator
         monitor = self.request.monitor
-        room = max(1, len(coordinator.membership.generation.workers)) if self.is_async else 1
+        room = (
+            max(1, len(coordinator.membership.generation.workers))
+            if self.is_async and not self.state.builder.program.keeps_state
+            else 1
+        )
         draining = self.is_async and (self.is_stopping or (self.saver and self.saver.is_due and coordinator.pending))
         while len(coordinator.pending) < room and not draining:
             self._read_ahead()
@@ -188,11 +196,13 @@ class Loop:
                 return
             number = coordinator.step + len(coordinator.pending)
             monitored = monitor is not None and number % monitor.interval == 0
-            work = self.state.splitting.apply_to(
-                self._next, number=number, monitored=monitored, profiled=number + 1 in self._profiled
-            )
+            work = self._numbered(self._next, number, monitored=monitored, profiled=number + 1 in self._profiled)
             self._next = None
             coordinator.submit(work)
+
+    def _numbered(self, work: Work, number: int, **more: bool) -> Work:
+        fields: dict[str, Any] = {"number": number, "whole_batch": self.state.builder.splitting.whole_batches}
+        return Work(**(vars(work) | fields | more))  # dataclasses.replace takes twice as long, in every step.
 
     def _advance(self, attempt: Attempt) -> None:
         """Directly after the commit, so that no exception can come between the two."""
@@ -207,9 +217,10 @@ class Loop:
         return seconds
 
     def _after_step(self, attempt: Attempt, rescale: float) -> None:
+        if self.request.callbacks or self.request.batch_end_callbacks:
+            self.model.fetch_if_held()
         self._tell_of_step(attempt, self.coordinator.step, self._lap(), rescale)
-        if self.changes:
-            self.changes.check_settings()
+        self.follow_changes()
         if self.saver:
             self.saver.note_step()
 
@@ -252,7 +263,8 @@ class Loop:
             self.event_bus.emit(events.Profiled(step=step, member=member, trace=trace))
         self._skipped = 0 if attempt.is_finite else self._skipped + 1
         if attempt.is_finite:
-            self.state.accumulator.add(attempt.sums, extras.seen, attempt.slices)
+            assert attempt.recipe
+            self.state.accumulator.add(attempt.sums, extras.seen, attempt.scored_rows, attempt.recipe.split)
             return
         self.event_bus.emit(events.StepSkipped(step=step))
         if self._skipped >= MOST_SKIPPED_IN_A_ROW:
@@ -267,7 +279,7 @@ class Loop:
         figures = self.state.accumulator.totals("train-")
         is_validated = self.validation is not None and (position.epoch + 1) % self.request.eval_every == 0
         if self.validation and is_validated:
-            figures |= self.validation.score("val-", self._until_interrupted)
+            figures |= self.validation().score("val-", self._until_interrupted)
         if is_validated or not self.validation:
             self.check_figures(list(figures))
         if self.is_async:
@@ -282,13 +294,11 @@ class Loop:
             events.EpochDone(step=step, epoch=epoch, seconds=seconds, rows=rows, learning_rate=rate, metrics=figures)
         )
         if self.request.epoch_end_callbacks:
-            model = self.current_model()
+            model = self.model.current()
             self.event_bus.call(
                 self.request.epoch_end_callbacks, epoch, model.symbol, model.arg_params, model.aux_params
             )
-        if self.changes:
-            self.changes.check_settings()
-            self.changes.check_weights()
+        self.follow_changes()
         position.begin_next_epoch()
         self.batches.note_epoch(position)
         self.state.accumulator.clear()

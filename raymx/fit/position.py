@@ -1,21 +1,20 @@
 """Where a run stands in its data, and the batches that follow from there."""
 
 import contextlib
+import dataclasses
 import itertools
-import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from raymx import seeding
 from raymx.batch import Input, is_sparse
 from raymx.data.feeds import Feed, RowFeed, checked_batches
 from raymx.data.ray_data import RayDataStream
 from raymx.data.streams import Stream
-from raymx.errors import InexactResumeWarning, InputError
+from raymx.errors import InputError
 from raymx.plan.rows import batch_span, batches_per_pass
 from raymx.runtime.coordinator import Coordinator
 from raymx.runtime.shared_rows import BlockSharing, SharedRows, sharing_blocks
@@ -40,7 +39,12 @@ class Position:
     data_pass: int | None = None
     pass_batches: int = 0
     pass_checksum: int = 0
-    pass_random_state: str | None = None  # Of NumPy and `random`, as the pass began.
+    pass_random_state: str | None = None  # What its order follows from. See Stream.save_state.
+
+    @classmethod
+    def of(cls, run: Mapping[str, Any]) -> "Position":
+        """A checkpoint's."""
+        return cls(**{each.name: run[each.name] for each in dataclasses.fields(cls) if each.name in run})
 
     def count_step(self, rows: int) -> None:
         self.nbatch += 1
@@ -73,10 +77,14 @@ class Position:
 class RowBatches:
     """The work of each epoch, for rows that the workers load. Its `number` is filled in when it is submitted."""
 
-    def __init__(self, feed: RowFeed, source: int, epoch_size: int | None) -> None:
+    def __init__(self, feed: RowFeed, epoch_size: int | None) -> None:
         self.per_epoch: int | None = epoch_size or batches_per_pass(feed.rows, feed.batch_size)
         self._feed = feed
-        self._source = source
+        self._source: int | None = None
+
+    def share(self, stack: contextlib.ExitStack, coordinator: Coordinator) -> None:
+        """What the workers load stays broadcast to them for as long as `stack` is open."""
+        self._source = stack.enter_context(coordinator.sharing(self._feed))
 
     def rest_of_epoch(self, position: Position) -> Iterator[Work]:
         assert self.per_epoch
@@ -99,33 +107,51 @@ class StreamBatches:
         self._feed = feed
         self._inputs = inputs
         self._start = Position(**vars(position))
-        self._endless = self._without_end()
+        self._rest: Iterator[Numbered] | None = None  # What follows the batches that were skipped.
         feed.begin_training()
 
     def rest_of_epoch(self, position: Position) -> Iterator[Work]:
+        if self._rest is None:
+            self.skip_used()
+        assert self._rest
         if self.per_epoch:
-            return itertools.islice(self._endless, self.per_epoch - position.nbatch)
-        return self._after(self._pass(position.epoch, position.nbatch), position.nbatch)
+            return itertools.starmap(self._work, itertools.islice(self._rest, self.per_epoch - position.nbatch))
+        return itertools.starmap(
+            self._work, self._rest if position.epoch == self._start.epoch else self._pass(position.epoch)
+        )
 
-    def _without_end(self) -> Iterator[Work]:
+    def skip_used(self) -> bool:
+        """Reads past the batches that the run has trained on in this pass. Returns whether they are still the same."""
         start = self._start
-        if start.data_pass is None:
-            batches = itertools.chain.from_iterable(self._pass(number, 0) for number in itertools.count())
-            yield from self._after(batches, start.steps)
-        for number in itertools.count():
-            if number < (start.data_pass or 0):  # An iterable may count its passes, so each is made.
-                sum(1 for _ in self._pass(number, 0))
-            else:
-                skipped = start.pass_batches if number == start.data_pass else 0
-                yield from self._after(self._pass(number, skipped), skipped)
+        first = start.data_pass or 0 if self.per_epoch else start.epoch
+        used = start.nbatch if not self.per_epoch else start.steps if start.data_pass is None else start.pass_batches
+        for number in range(first if self.per_epoch else 0):  # An iterable may count its passes, so each is made.
+            sum(1 for _ in self._pass(number))
+        if not self._feed.once_only and (used or (first == start.data_pass and start.pass_random_state)):
+            self._feed.restore_state(
+                start.pass_random_state, first, is_under_way=used > 0, is_wound=bool(self.per_epoch)
+            )
+        self._rest = self._passes_from(first, may_be_empty=used > 0 and self._feed.once_only)
+        is_fresh = self._feed.used == 0  # A generator that an earlier `fit` has read is past those batches already.
+        checksum = 0
+        for _, batch in itertools.islice(self._rest, max(0, used - self._feed.used)):
+            checksum += self._checksum(batch)
+            self._feed.mark_used(batch)
+        return not (used and is_fresh) or start.data_pass is None or checksum == start.pass_checksum
 
-    def _pass(self, number: int, skipped: int) -> Iterator[Numbered]:
-        start = self._start
-        if number == start.data_pass and start.pass_random_state and not self._feed.once_only:
-            self._feed.forget_sample()
-            seeding.restore_state(start.pass_random_state)  # So that a DataLoader shuffles as it did.
+    def begin_another_pass(self, position: Position) -> None:
+        """For a run with an `epoch_size`, whose pass cannot be had again."""
+        if not self._feed.once_only:
+            self._rest = self._passes_from((position.data_pass or 0) + 1)
+
+    def _passes_from(self, first: int, *, may_be_empty: bool = False) -> Iterator[Numbered]:
+        yield from self._pass(first, may_be_empty=may_be_empty)
+        for number in itertools.count(first + 1) if self.per_epoch else ():
+            yield from self._pass(number)
+
+    def _pass(self, number: int, *, may_be_empty: bool = False) -> Iterator[Numbered]:
         batches = self._batches(number)
-        if (first := next(batches, None)) is None and not (skipped and self._feed.once_only):
+        if (first := next(batches, None)) is None and not may_be_empty:
             raise InputError(
                 f"the iterator has no batches for pass {number}. Pass one that starts again, or never ends."
             )
@@ -137,21 +163,8 @@ class StreamBatches:
     def _work(self, number: int, batch: Any) -> Work:
         return Work(0, 0, batch.rows, data_pass=number, batch=batch)
 
-    def _after(self, batches: Iterator[Numbered], skipped: int) -> Iterator[Work]:
-        """A generator that an earlier `fit` has read is past those batches already."""
-        is_fresh = self._feed.used == 0
-        checksum = 0
-        for _, batch in itertools.islice(batches, max(0, skipped - self._feed.used)):
-            checksum += self._checksum(batch)
-            self._feed.mark_used(batch)
-        if skipped and is_fresh and self._start.data_pass is not None and checksum != self._start.pass_checksum:
-            warnings.warn(
-                f"the {skipped} batches that were skipped to resume are not the ones that were trained on, so in this "
-                "pass some rows come twice and some not at all. Seed the iterator, or pass arrays or a Dataset.",
-                InexactResumeWarning,
-                stacklevel=2,
-            )
-        return itertools.starmap(self._work, batches)
+    def share(self, stack: contextlib.ExitStack, coordinator: Coordinator) -> None:
+        """Its batches travel with their orders."""
 
     def _checksum(self, batch: Any) -> int:
         """Of the labels if there are any, since a transform may draw other pixels for the same rows."""
@@ -175,21 +188,27 @@ class StreamBatches:
     def note_epoch(self, position: Position) -> None:
         """The next pass is about to begin."""
         if not self.per_epoch:
-            position.begin_pass(position.epoch, seeding.save_state())
+            position.begin_pass(position.epoch, self._feed.save_state())
 
 
 class BlockBatches(StreamBatches):
     """The same for a Ray Dataset, whose rows the driver never sees."""
 
-    def __init__(self, feed: RayDataStream, sharing: BlockSharing, epoch_size: int | None, position: Position) -> None:
-        super().__init__(feed, (), epoch_size, position)
+    def __init__(
+        self, feed: RayDataStream, inputs: Sequence[Input], epoch_size: int | None, position: Position
+    ) -> None:
+        super().__init__(feed, inputs, epoch_size, position)
         self._dataset = feed
-        self._sharing = sharing
+        self._sharing: BlockSharing | None = None
+
+    def share(self, stack: contextlib.ExitStack, coordinator: Coordinator) -> None:
+        self._sharing = stack.enter_context(sharing_blocks(coordinator.membership, self._dataset, self._inputs))
 
     def _batches(self, number: int) -> Iterator[Any]:
         return self._dataset.batches(number)
 
     def _work(self, number: int, batch: Any) -> Work:
+        assert self._sharing
         return super()._work(number, self._sharing.share(batch))
 
     def _checksum(self, batch: Any) -> int:
@@ -199,19 +218,9 @@ class BlockBatches(StreamBatches):
 Batches = RowBatches | StreamBatches
 
 
-def open_batches(
-    stack: contextlib.ExitStack,
-    coordinator: Coordinator,
-    feed: Feed,
-    inputs: Sequence[Input],
-    epoch_size: int | None,
-    position: Position,
-) -> Batches:
-    """What the workers load stays broadcast to them for as long as `stack` is open."""
+def open_batches(feed: Feed, inputs: Sequence[Input], epoch_size: int | None, position: Position) -> Batches:
     if isinstance(feed, RayDataStream):
-        return BlockBatches(
-            feed, stack.enter_context(sharing_blocks(coordinator.membership, feed, inputs)), epoch_size, position
-        )
-    if isinstance(feed, Stream):
-        return StreamBatches(feed, inputs, epoch_size, position)
-    return RowBatches(feed, stack.enter_context(coordinator.sharing(feed)), epoch_size)
+        return BlockBatches(feed, inputs, epoch_size, position)
+    return (
+        StreamBatches(feed, inputs, epoch_size, position) if isinstance(feed, Stream) else RowBatches(feed, epoch_size)
+    )

@@ -1,5 +1,6 @@
 """The arguments of `fit` checked when built."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,14 @@ def functions(name: str, given: Any) -> list[Callable[..., Any]]:
         if not callable(each):
             raise InputError(f"{name} takes a function or a list of functions, not {each!r}")
     return listed
+
+
+def offered(callback: Any, name: str) -> Any:
+    """A callback's optional member, such as `begin`, or None. A Mock has every name, and so means none of them."""
+    has_any_name = hasattr(callback, "no_callback_has_this_name")
+    return (
+        None if has_any_name and inspect.getattr_static(callback, name, None) is None else getattr(callback, name, None)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,14 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from raymx.batch import Sample
 from raymx.errors import CheckpointError
-from raymx.messages import Weighting
-from raymx.network import net
-from raymx.network.graph import Graph
-from raymx.network.program import Program
 from raymx.plan.layout import Tensor
-from raymx.plan.weighting import needs_counting
 
 _ROWS = "so rows would be skipped or repeated"
 _NOTED = ("num_epoch", "clip_global_norm", "normalize_by", "sync_batch_norm")
@@ -46,18 +40,18 @@ def check_resumable(
                 f"{settings[name]!r}, {consequence}. {way_out}, or {start_over}."
             )
     before = saved["optimizer_params"] | {name: saved.get(name) for name in _NOTED}
+    before["sync_batch_norm"] = bool(before["sync_batch_norm"])
     now = settings["optimizer_params"] | {name: settings[name] for name in _NOTED}
     changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
     return [f"{name} was {before.get(name)!r} and is now {now.get(name)!r}" for name in changed]
 
 
-def first_release_weightings(program: Program, sample: Sample) -> list[Weighting | None]:
-    """What release 0.1.0 used for each head. None where it measured, and so found a sum or a mean if there was one."""
-    has_plain_layers = program.symbol is not None and Graph(program.symbol).is_row_by_row()
-    has_plain_loss = net.is_gluons_own(program.loss) if program.has_loss_function else True
-    was_trusted = has_plain_layers and has_plain_loss and not any(sample.batch.axes)
-    declared = [head.candidates[0] for head in program.heads]
-    return [each if was_trusted or needs_counting(each) else None for each in declared]
+def other_order(path: str, why_not_again: str) -> CheckpointError:
+    return CheckpointError(
+        f"cannot resume from {path}: the first batches of this epoch are not the ones that were trained on, so some "
+        f"rows would come twice and some not at all, and {why_not_again}. Give the batches in the same order as then, "
+        "or pass Checkpoints(..., resume=False) to start over."
+    )
 
 
 def _other_network(saved: Sequence[Mapping[str, Any]], tensors: Sequence[Tensor], was: str, now: str) -> str | None:

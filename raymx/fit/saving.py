@@ -4,16 +4,16 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from raymx import events, nesting
 from raymx.checkpoint.format import Contents, array_from_json
 from raymx.checkpoint.writer import Writer
 from raymx.errors import CheckpointError
+from raymx.fit.job_builder import JobBuilder
 from raymx.fit.position import Position
-from raymx.fit.splitting import Splitting
+from raymx.fit.request import offered
 from raymx.fit.storage import PATIENCE_S, Storage
 from raymx.metrics.accumulator import MetricAccumulator
 from raymx.optim.schedule import Schedule
@@ -30,10 +30,11 @@ class DriverState:
     accumulator: MetricAccumulator
     callbacks: Sequence[Any]
     settings: Mapping[str, Any]
-    splitting: Splitting
+    builder: JobBuilder
+    changed: Collection[str]  # See TrainerState.
 
     def _stateful(self) -> dict[str, Any]:
-        keeping = [each for each in self.callbacks if hasattr(each, "state_dict")]
+        keeping = [each for each in self.callbacks if offered(each, "state_dict") and offered(each, "load_state_dict")]
         kinds = [type(each).__name__ for each in keeping]
         return {f"{kind}-{kinds[:at].count(kind)}": each for at, (kind, each) in enumerate(zip(kinds, keeping))}
 
@@ -48,21 +49,25 @@ class DriverState:
             "metric": {"form": form, "arrays": leaves},
             "callback_states": {name: _state_of(each) for name, each in self._stateful().items()},
             "settings": self.settings,
-            "splitting": self.splitting.save(),
+            "splitting": {
+                "whole_batches": self.builder.splitting.whole_batches,
+                "is_mean": self.schedule.is_loss_a_mean,
+            },
+            "changes": self.builder.settings.save(self.changed),
+            "changed_network": self.builder.program.fingerprint() if self.changed else None,
         }
 
     def restore(self, run: Mapping[str, Any]) -> list[str]:
         """Returns a note for each thing that could not be restored."""
-        self.position = Position(
-            **{field.name: run[field.name] for field in dataclasses.fields(Position) if field.name in run}
-        )
+        self.position = Position.of(run)
         rates = [
             [each["optimizer_params"].get(name) for name in ("learning_rate", "lr_scheduler")]
             for each in (run["settings"], self.settings)
         ]
         self.schedule.move_to(run["updates"], run["chosen_learning_rate"] if rates[0] == rates[1] else None)
-        if "splitting" in run:
-            self.splitting.restore(run["splitting"])
+        splitting = run.get("splitting", {})
+        self.builder.splitting.whole_batches |= splitting.get("whole_batches", False)
+        self.schedule.is_loss_a_mean = splitting.get("is_mean", False)  # Release 0.1.0 divided a mean by the rows too.
         for name, each in self._stateful().items():
             if saved := run.get("callback_states", {}).get(name):
                 each.load_state_dict(nesting.rebuild(saved["form"], list(map(array_from_json, saved["arrays"]))))
@@ -88,7 +93,7 @@ class Saver:
     def __init__(
         self,
         storage: Storage,
-        contents: Contents,
+        contents: Callable[[], Contents],
         coordinator: Coordinator,
         state: DriverState,
         emit: Callable[[events.Event], None],
@@ -98,7 +103,10 @@ class Saver:
         self._coordinator = coordinator
         self._state = state
         self._emit = emit
-        self._writer = Writer(partial(storage.archive.add, contents), storage.journal.upload)
+        self._describe_contents = contents
+        self._contents = contents()
+        add = storage.archive.add
+        self._writer = Writer(lambda snapshot, run: add(self._contents, snapshot, run), storage.journal.upload)
         self._saved_at = time.monotonic()
         self._saved_place = self._place()
         self._submitted_step = coordinator.step
@@ -149,6 +157,8 @@ class Saver:
             self._emit(events.Waiting(step=self._coordinator.step, what=what, seconds=PATIENCE_S))
         self._saved_at = time.monotonic()
         self._saved_place = self._place()
+        if self._state.changed:
+            self._contents = self._describe_contents()
         run = self._state.save(self._coordinator.assigner.sizes)
         self._coordinator.request_snapshot(lambda snapshot: self._submit(snapshot, run))
         self._relay()

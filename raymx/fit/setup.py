@@ -19,6 +19,7 @@ from raymx.network.program import Device, Program
 from raymx.optim.schedule import Schedule
 from raymx.optim.spec import OptimizerSpec
 from raymx.plan.layout import Layout
+from raymx.plan.split import Split
 from raymx.runtime.job import Job, ServerJob, WorkerJob
 from raymx.settings import Store, Workers
 
@@ -54,14 +55,16 @@ def make_job(
     worker = WorkerJob(
         program, device_of(workers), optimizer_spec.split, store.compression, store.mode == "async", meter, monitor
     )
-    return Job(server, worker, seed, clip)
+    return Job(server, worker, seed, clip, lambda work, row_ranges: Split.whole())
 
 
-def check_fit(
-    program: Program, feed: Feed, eval_feed: Feed | None, request: FitRequest, workers: Workers, store: Store
-) -> None:
-    if not any(tensor.kind in ("dense", "sparse") for tensor in program.layout.tensors):
+def check_trainable(program: Program) -> None:
+    if not any(tensor.kind in ("dense", "sparse") and not tensor.is_frozen for tensor in program.layout.tensors):
         raise InputError("the network has no parameter to train: every one is fixed")
+
+
+def check_fit(program: Program, feed: Feed, eval_feed: Feed | None, request: FitRequest, workers: Workers) -> None:
+    check_trainable(program)
     if program.is_gluon and (request.monitor or workers.group2ctx):
         raise InputError("monitor and group2ctx work on a Symbol's executor. For a Block, use its hooks and contexts.")
     if (
@@ -83,14 +86,6 @@ def check_fit(
         raise InputError(
             f"the labels are text, {listing(classes)}, which become classes 0, 1 and so on, but this loss does not "
             "take those. Use a softmax loss, or encode the labels as numbers."
-        )
-    is_whole = workers.slices == 1 or (workers.slices is None and (workers.most == 1 or store.mode == "async"))
-    if program.fixed_batch_reason and not (
-        is_whole and not (isinstance(feed, RowFeed) and feed.rows % feed.batch_size)
-    ):
-        raise InputError(
-            f"{program.fixed_batch_reason}. Write 0 or -1 for the batch axis, as in Reshape((0, -1)), or pass "
-            "Workers(..., slices=1) and rows that fill every batch."
         )
 
 
@@ -117,13 +112,13 @@ def describe(program: Program, feed: Feed, schedule: Schedule, request: FitReque
         "num_epoch": int(request.num_epoch),
         "clip_global_norm": request.clip_global_norm and float(request.clip_global_norm),
         "normalize_by": schedule.normalize_by,
-        "sync_batch_norm": bool(program.synchronised_ops) or None,
+        "sync_batch_norm": bool(program.synchronised_ops),
     }
 
 
 def contents_of(model: Model, program: Program, schema: Schema) -> Contents:
     tensors = program.layout.tensors
-    symbol = program.symbol
+    symbol = model.symbol if program.keeps_state else program.symbol
     with program.mode.active():
         texts = {f"{PREFIX}-symbol.json": symbol.tojson(remove_amp_cast=False)} if symbol is not None else {}
     if schema != Schema():

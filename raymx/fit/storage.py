@@ -11,6 +11,7 @@ from raymx.checkpoint import format
 from raymx.checkpoint.archive import Archive, Found, Read, storage_errors
 from raymx.checkpoint.folder import Folder
 from raymx.errors import CheckpointError
+from raymx.fit.resume import other_order
 from raymx.report.journal import Journal
 from raymx.settings import Checkpoints
 
@@ -55,6 +56,15 @@ class Storage:
             return found
         finally:
             self._is_opened.set()
+
+    def go_back_to_epoch_start(self, found: Found, read: Read) -> Found | None:
+        """For a checkpoint in mid-epoch that the data cannot follow. Returns None if the run is to start over."""
+        archive = self.archive
+        assert archive
+        what = f"storage to read {self.settings.path}"
+        if not self._call(lambda: archive.go_back_to_epoch_start(found.manifest["run"]), what):
+            raise other_order(archive.folder.show(found.name), "no checkpoint of that epoch's start is left")
+        return self._call(lambda: archive.resume_point(read), what)
 
     def close(self, *, waits: bool = True) -> None:
         """What stalled storage has yet to do is left to the background."""

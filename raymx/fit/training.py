@@ -2,67 +2,41 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from raymx import events
 from raymx.checkpoint import format
+from raymx.checkpoint.archive import Found
 from raymx.data.classes import classes_of
 from raymx.data.feeds import Feed
 from raymx.data.source import Schema
 from raymx.data.streams import Stream
 from raymx.errors import ClusterError, InputError
 from raymx.fit import setup
-from raymx.fit.changes import ChangeWatch
 from raymx.fit.evaluation import Evaluation
-from raymx.fit.first_state import first_state, resumed_state
+from raymx.fit.first_state import resumed_state
+from raymx.fit.job_builder import JobBuilder
+from raymx.fit.live_model import LiveModel
 from raymx.fit.loop import Loop
-from raymx.fit.position import Position, open_batches
-from raymx.fit.request import FitRequest
-from raymx.fit.resume import check_resumable, first_release_weightings
+from raymx.fit.position import Batches, Position, StreamBatches, open_batches
+from raymx.fit.request import FitRequest, offered
+from raymx.fit.resume import check_resumable, other_order
 from raymx.fit.saving import DriverState, Saver
 from raymx.fit.signals import Interrupts
-from raymx.fit.splitting import Splitting
 from raymx.fit.storage import Storage
+from raymx.fit.trainer_state import TrainerState
 from raymx.metrics.accumulator import MetricAccumulator
 from raymx.model import Model
 from raymx.network.program import Program
 from raymx.network.tables import made_up_values
-from raymx.optim.schedule import Schedule, is_row_wise
-from raymx.plan.rows import derive_seed
 from raymx.report import progress
-from raymx.report.event_bus import EventBus
 from raymx.runtime.coordinator import Coordinator
 from raymx.runtime.job import Job
 from raymx.runtime.waiter import Abandoned
-from raymx.settings import Checkpoints, Store, Workers
 from raymx.snapshot import Snapshot
-
-
-@dataclass
-class TrainerState:
-    """What a Trainer keeps from one `fit` to the next."""
-
-    model: Model
-    schedule: Schedule
-    workers: Workers
-    store: Store
-    checkpoints: Checkpoints | None
-    seed: int
-    verbose: bool
-    event_bus: EventBus
-    snapshot: Snapshot | None = None  # After the last fit.
-    position: Position | None = None
-
-    def keep(self, model: Model, snapshot: Snapshot, position: Position) -> None:
-        self.model = model
-        self.snapshot = snapshot
-        self.position = position
-
-    def resize(self, workers: Workers) -> None:
-        self.workers = workers
+from raymx.splitting.checks import is_mean
 
 
 class _Validation(NamedTuple):
@@ -80,38 +54,28 @@ class Training:
         self.interrupts = Interrupts()
         self.coordinator: Coordinator | None = None
         self.feed = self._open_train_data(trainer_state.model.schema)
-        seed = derive_seed(trainer_state.seed, "initializer")
-        self.program, values = trainer_state.model._for_training(
-            self.feed, seed, is_for_gpu=self._is_for_gpu, cuts_tables=is_row_wise(trainer_state.schedule.optimizer)
+        self._builder = JobBuilder(trainer_state, request, self.feed)
+        self._first = self._builder.take_first()
+        self._model = LiveModel(
+            trainer_state.model, trainer_state.turns, self._latest, is_watched=request.has_callbacks
         )
-        optimizer_spec = trainer_state.schedule.optimizer_spec(self.program, trainer_state.seed)
-        self._first = first_state(self.program.layout, values, optimizer_spec.row_states, trainer_state.snapshot)
-        self._current: tuple[int, Model] | None = None
-        self._slices: list[float] | None = None
-        self._changes = (
-            ChangeWatch(trainer_state.model, trainer_state.schedule.optimizer) if request.has_callbacks else None
-        )
+        self._followed_calls = -1  # The callbacks' runs, when their changes were last looked for.
+        self._batches: Batches | None = None
         self._validation = self._open_validation()
-        setup.check_fit(self.program, self.feed, self.eval_feed, request, trainer_state.workers, trainer_state.store)
-        accumulator = MetricAccumulator(request.eval_metric, self.program)
+        self._is_validation_outdated = False
+        setup.check_fit(self.program, self.feed, self.eval_feed, request, trainer_state.workers)
+        accumulator = MetricAccumulator(request.eval_metric, self.program, is_training=True)
         self._checkpoints = trainer_state.checkpoints
         self._use_figures(
             {"train-": accumulator} | ({"val-": self._validation.accumulator} if self._validation else {})
         )
-        self._job = setup.make_job(
-            self.program,
-            trainer_state.workers,
-            trainer_state.store,
-            trainer_state.seed,
-            (optimizer_spec, accumulator.meter, request),
-        )
-        divides_by_rows = trainer_state.schedule.divides_by_rows(gluon=self.program.is_gluon)
-        splitting = Splitting(
-            self.program, accumulator, self.feed, warns_of_mean=self.program.has_loss_function and divides_by_rows
-        )
         settings = self._describe() if trainer_state.checkpoints else {}
-        position = Position(request.begin_epoch)
-        self.driver = DriverState(position, trainer_state.schedule, accumulator, request.callbacks, settings, splitting)
+        parts = (accumulator, request.callbacks, settings, self._builder, trainer_state.changed)
+        self.driver = DriverState(Position(request.begin_epoch), trainer_state.schedule, *parts)
+
+    @property
+    def program(self) -> Program:
+        return self._builder.program
 
     @property
     def _is_for_gpu(self) -> bool:
@@ -168,7 +132,8 @@ class Training:
             tensor.name: made_up_values(tensor) if tensor.is_table else state.value(key)
             for key, tensor in enumerate(self.program.layout.tensors)
         }
-        return self._state.model._for_scoring(feed, values, is_for_gpu=self._is_for_gpu)
+        program, weights = self._state.model._for_scoring(feed, values, is_for_gpu=self._is_for_gpu)
+        return dataclasses.replace(program, variables=self._builder.variables()), weights
 
     def _use_figures(self, accumulators: dict[str, MetricAccumulator]) -> None:
         """Checks the names of the figures that steer the run, and tells their watchers which way is better."""
@@ -182,36 +147,66 @@ class Training:
             for name, is_up in accumulator.directions(prefix).items()
         }
         for callback in self._request.callbacks:
-            if hasattr(callback, "use_direction") and (name := getattr(callback, "watches", None)) in directions:
-                callback.use_direction(directions[name])
+            if (use := offered(callback, "use_direction")) and (name := offered(callback, "watches")) in directions:
+                use(directions[name])
         if (settings := self._checkpoints) and settings.mode == "auto" and settings.best in directions:
             self._checkpoints = dataclasses.replace(settings, mode="max" if directions[settings.best] else "min")
 
     def _check_figures(self, figures: list[str]) -> None:
         setup.check_figure(getattr(self._checkpoints, "best", None), figures, "Checkpoints(best=)")
         for callback in self._request.callbacks:
-            setup.check_figure(getattr(callback, "watches", None), figures, type(callback).__name__)
+            setup.check_figure(offered(callback, "watches"), figures, type(callback).__name__)
 
     def current_model(self) -> Model:
         """The model after the last commit."""
-        state = self.coordinator.snapshot() if self.coordinator else self._first
-        if self._current is None or self._current[0] != state.step:
-            self._current = (state.step, self._model_of(state))
-        return self._current[1]
+        return self._model.current()
 
-    def _model_of(self, state: Snapshot) -> Model:
-        if self._changes:
-            self._changes.check_weights()
-        values = (state.value(key) for key in range(len(self.program.layout.tensors)))
-        model = self._state.model._with_values(self.program, values, self.feed.schema)
-        if self._changes:
-            self._changes.follow(model)
-        return model
+    def _latest(self) -> tuple[Program, Snapshot, Schema]:
+        return self.program, self.coordinator.snapshot() if self.coordinator else self._first, self.feed.schema
+
+    def _follow_changes(self) -> bool:
+        """Has the run go on with whatever its callbacks have changed. Returns whether they have."""
+        calls = self._state.event_bus.calls
+        if not self._request.has_callbacks or calls == self._followed_calls:
+            return False
+        self._followed_calls = calls
+        changed = self._builder.settings.take_changes()
+        weights = self._model.take_changed_weights(self.program)
+        if changed or weights:
+            self._rebuild(changed, weights)
+        return bool(changed or weights)
+
+    def _rebuild(self, changed: Collection[str], weights: Mapping[str, Any]) -> None:
+        builder = self._builder
+        coordinator = self.coordinator
+        if coordinator:
+            coordinator.await_snapshots()
+        state = builder.rebuild(self._model.current, self._latest()[1], changed, weights)
+        self._model.outdate()
+        self._is_validation_outdated = True
+        if coordinator:
+            coordinator.change_job(builder.job(self.driver.accumulator.meter), state)
+        else:
+            self._first = state
+
+    def _take_python_state(self, state: bytes) -> None:
+        self._state.changed.update(self._builder.settings.take_state(state))
+        self._is_validation_outdated = True
+
+    def _up_to_date(self, validation: Evaluation) -> Evaluation:
+        if self._is_validation_outdated and self._validation:
+            validation.use(self.for_scoring(self._validation.feed)[0])
+        self._is_validation_outdated = False
+        return validation
 
     def run(self, start: Callable[[Job, Snapshot, Callable[[], bool]], Coordinator]) -> None:
         event_bus = self._state.event_bus
+        self._follow_changes()  # Of the callbacks' `begin`.
         with contextlib.ExitStack() as stack:
             stack.enter_context(event_bus.listening(self._request.callbacks))
+            stack.enter_context(self._model.fetching_on_use())
+            if isinstance(self.feed, Stream):
+                stack.callback(self.feed.end_training)
             storage = Storage(self._checkpoints, self._report_wait) if self._checkpoints else None
             if storage:
                 stack.callback(lambda: storage.close(waits=not self.interrupts.is_hard))
@@ -219,32 +214,75 @@ class Training:
             if self.driver.position.epoch >= self._request.num_epoch:
                 self._keep(self._first)
                 return
+            self._find_out_if_loss_is_mean()
             stack.enter_context(self.interrupts.deferred())
-            coordinator = start(self._job, self._first, lambda: event_bus.wants_stop or bool(self.interrupts.received))
+            job = self._builder.job(self.driver.accumulator.meter)
+            coordinator = start(job, self._first, lambda: event_bus.wants_stop or bool(self.interrupts.received))
             stack.callback(coordinator.close)
             self._train(stack, coordinator, storage)
+
+    def _find_out_if_loss_is_mean(self) -> None:
+        schedule = self._state.schedule
+        if schedule.is_loss_a_mean is None and schedule.divides_by_rows(gluon=self.program.is_gluon):
+            schedule.is_loss_a_mean = is_mean(self.program)
+            if schedule.is_loss_a_mean:
+                self._state.event_bus.note("the loss is a mean already, so its gradient is not divided by the rows")
 
     def _report_wait(self, what: str, seconds: float) -> None:
         step = self.coordinator.step if self.coordinator else self._first.step
         self._state.event_bus.emit(events.Waiting(step=step, what=what, seconds=seconds))
 
     def _open_storage(self, storage: Storage) -> None:
-        found = storage.open(partial(format.read, maps=bool(self.program.layout.tables)))
+        read = partial(format.read, maps=bool(self.program.layout.tables))
+        found = storage.open(read)
         assert storage.archive and storage.journal
         self._state.event_bus.add_listener(storage.journal, is_first=True)
-        if found:
-            self._resume(storage.archive.folder.show(found.name), found.manifest, found.snapshot)
+        while found:
+            path = storage.archive.folder.show(found.name)
+            notes = self._check_resumable(path, found)
+            if self._can_data_follow(path, Position.of(found.manifest["run"]), notes):
+                self._resume(path, found.manifest["run"], found.snapshot, notes)
+                return
+            found = storage.go_back_to_epoch_start(found, read)
+            self._batches = None
+            self._state.event_bus.note(f"the data cannot give the order of {path} again, so that epoch is done anew")
 
-    def _resume(self, path: str, manifest: dict[str, Any], snapshot: Snapshot) -> None:
+    def _check_resumable(self, path: str, found: Found) -> list[str]:
+        """Returns what has changed."""
+        saved = found.manifest["run"]["settings"]
+        self._keep_classes(tuple(saved.get("classes", ())))
+        schedule = self._state.schedule
+        schedule.normalize_by = schedule.normalize_by or saved.get("normalize_by")
+        kept = {"normalize_by": schedule.normalize_by}
+        # The run, or an earlier fit of this Trainer, may have changed the layers from what they first were.
+        if self._state.changed or self.driver.settings["network"] == found.manifest["run"].get("changed_network"):
+            kept["network"] = saved["network"]
+        self.driver = dataclasses.replace(self.driver, settings={**self.driver.settings, **kept})
+        return check_resumable(path, found.manifest, self.driver.settings, self.program.layout.tensors)
+
+    def _can_data_follow(self, path: str, position: Position, notes: list[str]) -> bool:
+        """Whether an iterator gives again the batches that were trained on. It is left just after them."""
+        feed = self.feed
+        epoch_size = self._request.epoch_size
+        if not isinstance(feed, Stream) or position.epoch >= self._request.num_epoch or feed.used:
+            return True
+        self._batches = open_batches(feed, self.program.inputs, epoch_size, position)
+        assert isinstance(self._batches, StreamBatches)
+        if self._batches.skip_used():
+            return True
+        if not position.nbatch:
+            self._batches.begin_another_pass(position)
+            notes.append("the data cannot give their order again, so they begin anew with this epoch")
+            return True
+        if feed.once_only and not epoch_size:
+            raise other_order(path, "a generator cannot be read again")
+        return False
+
+    def _resume(self, path: str, run: dict[str, Any], snapshot: Snapshot, notes: list[str]) -> None:
         trainer_state = self._state
-        run = manifest["run"]
-        self._keep_classes(tuple(run["settings"].get("classes", ())))
-        notes = check_resumable(path, manifest, self.driver.settings, self.program.layout.tensors)
         rate = self.driver.schedule.chosen
         notes += self.driver.restore(run)
-        self._slices = run["slices"]
-        if "splitting" not in run:
-            self.driver.splitting.expect(first_release_weightings(self.program, self.feed.sample()))
+        trainer_state.assigner.keep(run["slices"])
         own_step = trainer_state.snapshot.step if trainer_state.snapshot else -1
         is_generator_past = isinstance(self.feed, Stream) and self.feed.used > self.driver.position.steps
         if is_generator_past and own_step > snapshot.step:  # The batches since the checkpoint cannot be read again.
@@ -253,7 +291,9 @@ class Training:
             self.driver.schedule.move_to(max(trainer_state.snapshot.counts), rate)
             notes.append(f"this Trainer and its generator are at step {own_step} already, and go on from there")
         elif own_step != snapshot.step:
-            self._first = resumed_state(self.program.layout, self._job.server.optimizer_spec.row_states, snapshot)
+            self._first = resumed_state(self.program.layout, self._builder.optimizer_spec.row_states, snapshot)
+            self._model.outdate()
+            self._restore_changes(run.get("changes", {}), path)
         elif rate is not None:  # The weights and the rate may have been set since, and that holds.
             self.driver.schedule.learning_rate = rate
         position = self.driver.position
@@ -265,6 +305,14 @@ class Training:
         )
         self._state.event_bus.emit(resumed)
 
+    def _restore_changes(self, saved: Mapping[str, Any], path: str) -> None:
+        """What the callbacks and the passes had changed before the checkpoint."""
+        if saved:
+            settings = self._builder.settings
+            settings.restore(saved, path)
+            self._state.changed.update(saved)
+            self._rebuild(settings.take_changes(), {})
+
     def _keep_classes(self, saved: tuple[str, ...]) -> None:
         """Release 0.1.0 made a class for each kind of space in a label. A run that it began keeps them."""
         if saved and saved != self.feed.schema.classes and classes_of(saved) == self.feed.schema.classes:
@@ -274,41 +322,44 @@ class Training:
 
     def _train(self, stack: contextlib.ExitStack, coordinator: Coordinator, storage: Storage | None) -> None:
         trainer_state = self._state
-        program = self.program
         feed = self.feed
-        coordinator.assigner.keep(self._slices)
         self.coordinator = coordinator
         self._first = Snapshot(0, [])
-        batches = open_batches(stack, coordinator, feed, program.inputs, self._request.epoch_size, self.driver.position)
+        batches = self._batches or open_batches(
+            feed, self.program.inputs, self._request.epoch_size, self.driver.position
+        )
+        batches.share(stack, coordinator)
         saver = None
         if storage:
-            contents = setup.contents_of(trainer_state.model, program, feed.schema)
-            saver = Saver(storage, contents, coordinator, self.driver, trainer_state.event_bus.emit)
+            saver = Saver(storage, self._contents, coordinator, self.driver, trainer_state.event_bus.emit)
             stack.callback(saver.close)
         if trainer_state.verbose and progress.is_terminal():
             bar = stack.enter_context(contextlib.closing(progress.ProgressBar(self.driver.accumulator.totals)))
             trainer_state.event_bus.add_listener(bar)
-        held_out = self._validation
+        validation = None
+        if held_out := self._validation:
+            evaluation = Evaluation(stack, coordinator, held_out.program, held_out.feed, held_out.accumulator)
+            validation = partial(self._up_to_date, evaluation)
         loop = Loop(
             coordinator=coordinator,
             request=self._request,
             state=self.driver,
             batches=batches,
-            validation=Evaluation(stack, coordinator, held_out.program, held_out.feed, held_out.accumulator)
-            if held_out
-            else None,
+            validation=validation,
             saver=saver,
             event_bus=trainer_state.event_bus,
             interrupts=self.interrupts,
-            current_model=self.current_model,
-            changes=self._changes,
+            model=self._model,
+            follow_changes=self._follow_changes,
+            take_state=self._take_python_state,
             check_figures=self._check_figures,
             is_async=trainer_state.store.mode == "async",
-            is_gluon=program.is_gluon,
+            is_gluon=self.program.is_gluon,
         )
-        if isinstance(feed, Stream):
-            stack.callback(feed.end_training)
         self._see_through(loop, coordinator, saver)
+
+    def _contents(self) -> format.Contents:
+        return setup.contents_of(self._state.model, self.program, self.feed.schema)
 
     def _see_through(self, loop: Loop, coordinator: Coordinator, saver: Saver | None) -> None:
         """However the loop ends, the Trainer is left with the last good weights."""
@@ -343,7 +394,9 @@ class Training:
 
     def _keep(self, state: Snapshot) -> None:
         trainer_state = self._state
-        trainer_state.keep(self._model_of(state), state, self.driver.position)
+        if self.coordinator and self.program.keeps_state:  # The Block may have that of a later step.
+            self._take_python_state(self.coordinator.state_after(state.step))
+        trainer_state.keep(self._model.of(self.program, state, self.feed.schema), state, self.driver.position)
         if (
             trainer_state.schedule.updates != max(state.counts)
             and self.coordinator
@@ -352,4 +405,3 @@ class Training:
             trainer_state.schedule.move_to(max(state.counts), trainer_state.schedule.chosen)
         self.coordinator = None
         self._first = state
-        self._current = (state.step, trainer_state.model)

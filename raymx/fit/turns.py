@@ -39,6 +39,12 @@ class Turns:
                 self._fitting = None
             self._release()
 
+    @property
+    def is_in_callback(self) -> bool:
+        """Whether this thread runs a callback of `fit` just now, and not raymx's own code on its behalf."""
+        thread = threading.get_ident()
+        return self._is_offered and self._fitting == thread and self._holder != thread
+
     @contextlib.contextmanager
     def offered(self) -> Iterator[None]:
         if self._is_offered or self._fitting != threading.get_ident():

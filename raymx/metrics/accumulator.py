@@ -1,6 +1,5 @@
 """The driver's side of a metric: turning MXNet's into sums, and keeping the totals."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +8,14 @@ import numpy as np
 
 from raymx import nesting
 from raymx.batch import Batch
-from raymx.errors import InputError, UnfaithfulSplitWarning, gist, suggest
-from raymx.messages import Slice
+from raymx.errors import InputError, gist, suggest
+from raymx.messages import RowRule
 from raymx.metrics.measures import Measure, Meter, higher_is_better
 from raymx.metrics.own_metrics import Figures, OwnMetric
-from raymx.network.outputs import RowRule, RowRules, join
+from raymx.network.outputs import factors_of, join
 from raymx.network.program import Outcome, Program, Reading, Target
+from raymx.plan.split import Split
+from raymx.splitting.reductions import Reduction, Reductions, find_reductions
 
 _metric = mx.metric
 _SUMMED = {
@@ -41,6 +42,7 @@ _DEFAULTS = {
     "loss": {"loss": "loss"},
 }
 _ALIASES = {"cross-entropy": "ce", "cross_entropy": "ce", "nll-loss": "nll_loss"}
+_WHOLE = Split.whole()
 
 
 class Seen(NamedTuple):
@@ -151,10 +153,9 @@ def _parts_of(metric: Any, program: Program, *, copy: bool) -> Iterator[Measure 
             yield OwnMetric(leaf, outputs, labels, program.mode, copy=copy)
 
 
-def _factors(rule: RowRule, slices: Sequence[Slice]) -> list[float]:
-    if rule.factor == "one" or len(slices) == 1:
-        return [1.0] * len(slices)
-    return [each.share if rule.factor == "rows" else each.scales[rule.factor] for each in slices]
+def _rule(rules: Sequence[RowRule], place: int) -> RowRule:
+    """There are none where one pass has had all the rows."""
+    return rules[place] if rules else RowRule()
 
 
 class MetricAccumulator(mx.metric.EvalMetric):
@@ -163,7 +164,7 @@ class MetricAccumulator(mx.metric.EvalMetric):
     Callbacks get it as `eval_metric`. They may reset it, as Speedometer does, without touching `totals()`.
     """
 
-    def __init__(self, metric: Any, program: Program, *, copy: bool = False) -> None:
+    def __init__(self, metric: Any, program: Program, *, copy: bool = False, is_training: bool = False) -> None:
         """Without `copy`, a metric of the user's own is itself kept up to date."""
         self._parts = [*(_default_measures(program) if metric is None else _parts_of(metric, program, copy=copy))]
         self._measures = tuple(part for part in self._parts if isinstance(part, Measure))
@@ -172,9 +173,11 @@ class MetricAccumulator(mx.metric.EvalMetric):
         self._total = np.zeros(sum(measure.width for measure in self._measures))
         self._before_window = self._total.copy()
         self._last_step = self._total.tolist()
-        self._measured_at: int | None = None
-        self._has_warned = False
-        self.rules = RowRules()
+        self._reductions = Reductions()
+        if self._has_losses and not program.no_loss:
+            self._reductions = find_reductions(
+                program, is_training=is_training or getattr(program, "answers_differently", False)
+            )
         self.meter = Meter(self._measures, len(program.labels), bool(self._own), self._reading(metric, program))
         super().__init__("composite", has_global_stats=True)
 
@@ -185,82 +188,50 @@ class MetricAccumulator(mx.metric.EvalMetric):
             raise InputError(f"these data have no loss to report: {program.no_loss}. Pass a metric that suits them.")
         return "as_trained" if metric is None else "losses"
 
-    def needs_rules(self, slices: int) -> bool:
-        """Whether batches in so many slices cannot be counted until their outputs have been measured."""
-        return self._measured_at is None and (self._has_losses or (slices > 1 and bool(self._own)))
-
-    def doubts_rules(self, seen: Sequence[Seen], step: int) -> bool:
-        """Whether these outputs have rows flattened in an order that is not known, and it is time to measure again."""
-        if not seen or self._measured_at is None or step <= self._measured_at + self._measured_at // 8:
-            return False
-        read = {place for part in self._own for place in part.outputs}
-        return not all(self.rules.of_output(place).holds_for(seen[0].outputs[place], seen[0].rows) for place in read)
-
-    def assume(self, rules: RowRules) -> None:
-        """These rules hold until the outputs have been measured."""
-        self.rules = rules
-
-    def learn(self, rules: RowRules, step: int) -> None:
-        self.rules = self.rules.updated(rules)
-        self._measured_at = step
-
-    def add(self, sums: Sequence[Sequence[float]], seen: Sequence[Seen], slices: Sequence[Slice]) -> None:
-        """Count one batch, given its slices in order."""
-        counted = self._with_losses_counted(sums, slices) if self._has_losses else sums
+    def add(
+        self, sums: Sequence[Sequence[float]], seen: Sequence[Seen], rows: Sequence[int], split: Split = _WHOLE
+    ) -> None:
+        """Count one batch, given in order the slices that have each computed a loss, and their `rows`."""
+        counted = self._with_losses_counted(sums, rows, split) if self._has_losses else sums
         step = list(map(sum, zip(*counted)))
         self._last_step = step
         self._total += step
         for part in self._own:
-            part.add(self._batches_for(part, seen, slices))
+            labels = [np.concatenate([each.labels[at] for each in seen], seen[0].axes[at]) for at in part.labels]
+            outputs = [join(_rule(split.outputs, at), [each.outputs[at] for each in seen], rows) for at in part.outputs]
+            part.add(labels, outputs)
 
-    def _with_losses_counted(self, sums: Sequence[Sequence[float]], slices: Sequence[Slice]) -> list[list[float]]:
+    def _with_losses_counted(
+        self, sums: Sequence[Sequence[float]], rows: Sequence[int], split: Split
+    ) -> list[list[float]]:
         """The batch's sums as one list, in which each loss has become a total and a count."""
         step: list[float] = []
         at = 0
         for measure in self._measures:
             sent = [each[at : at + measure.sent_width] for each in sums]
-            step += self._count_loss(measure, sent, slices) if measure.kind == "loss" else map(sum, zip(*sent))
+            step += self._count_loss(measure, sent, rows, split) if measure.kind == "loss" else map(sum, zip(*sent))
             at += measure.sent_width
         return [step]
 
-    def _count_loss(self, measure: Measure, sent: Sequence[Sequence[float]], slices: Sequence[Slice]) -> list[float]:
+    def _count_loss(
+        self, measure: Measure, sent: Sequence[Sequence[float]], slice_rows: Sequence[int], split: Split
+    ) -> list[float]:
         """A loss is reported for each of its values, or for each row if it is a single sum or mean."""
-        rows = slices[-1].stop - slices[0].start
+        rows = sum(slice_rows)
         terms = []
         for pair, (part, output) in enumerate(measure.pairs):
-            rule = self.rules.of_loss(part) if output is None else self.rules.of_output(output)
-            factors = _factors(rule, slices)
-            total = sum(factor * each[2 * pair] for factor, each in zip(factors, sent))
-            sizes = [each[2 * pair + 1] for each in sent]
-            if rule.axis is not None or min(sizes) != max(sizes):
-                terms.append((total, max(sum(sizes), rows)))
+            rule = _rule(split.losses, part) if output is None else _rule(split.outputs, output)
+            known = self._reductions.parts if output is None else self._reductions.outputs
+            reduction = known[part if output is None else output] if known else Reduction()
+            total = sum(factor * each[2 * pair] for factor, each in zip(factors_of(rule, slice_rows), sent))
+            size = sum(each[2 * pair + 1] for each in (sent if rule.kind == "rows" else sent[:1]))
+            if reduction.has_rows or not size:
+                terms.append((total, max(size, rows)))
             else:
-                terms.append((total / sizes[0] * (1 if rule.is_sum else rows), rows))
+                terms.append((total / size * (1 if reduction.is_sum else rows), rows))
         if len(terms) > 1 and measure.pairs[0][1] is None:  # The parts of one loss add up.
             return [sum(total / count for total, count in terms) * rows, rows]
         return [sum(column) for column in zip(*terms)]
-
-    def _batches_for(self, part: OwnMetric, seen: Sequence[Seen], slices: Sequence[Slice]) -> list[Any]:
-        rules = {place: self.rules.of_output(place) for place in part.outputs}
-        if len(seen) > 1 and not all(rule.joins for rule in rules.values()):
-            self._warn_of_slices(part)
-            return [([each.labels[at] for at in part.labels], [each.outputs[at] for at in rules]) for each in seen]
-        rows = [each.rows for each in seen]
-        labels = [np.concatenate([each.labels[at] for each in seen], seen[0].axes[at]) for at in part.labels]
-        outputs = [
-            join(rule, [each.outputs[at] for each in seen], rows, _factors(rule, slices)) for at, rule in rules.items()
-        ]
-        return [(labels, outputs)]
-
-    def _warn_of_slices(self, part: OwnMetric) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"metric {part.name!r} is given each slice by itself in training, because it reads an output that the "
-                "slices' outputs do not add up to. Give it output_names, or pass Workers(..., slices=1).",
-                UnfaithfulSplitWarning,
-                stacklevel=2,
-            )
 
     def clear(self) -> None:
         self._total[:] = 0

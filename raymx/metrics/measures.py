@@ -32,7 +32,7 @@ class Measure:
 
     @property
     def sent_width(self) -> int:
-        """For a loss, a worker sends the total and the size of each array. What they come to depends on its RowRule."""
+        """For a loss, a worker sends the total and the size of each array. The driver knows what they come to."""
         return 2 * len(self.pairs) if self.kind == "loss" else self.width
 
     def value(self, sums: Sums) -> float:

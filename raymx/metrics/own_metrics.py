@@ -34,12 +34,14 @@ class OwnMetric:
         self._for_one_step: Any = None
         self._has_seen_rows = False
         self._step_start = (0.0, 0)
-        self._step_batches: list[tuple[Sequence[np.ndarray], Sequence[np.ndarray]]] = []
+        self._step_labels: Sequence[np.ndarray] = ()
+        self._step_outputs: Sequence[np.ndarray] = ()
 
-    def add(self, batches: list[tuple[Sequence[np.ndarray], Sequence[np.ndarray]]]) -> None:
-        """Counts one step, given as the labels and the outputs of its batch, or else of each slice."""
+    def add(self, labels: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        """Counts one batch."""
         self._step_start = (self.total.sum_metric, self.total.num_inst) if self._is_plain_mean else (0.0, 0)
-        self._step_batches = batches
+        self._step_labels = labels
+        self._step_outputs = outputs
         self._has_seen_rows = True
         self._update(self.total)
         if self.window is not self.total:
@@ -47,13 +49,12 @@ class OwnMetric:
 
     def _update(self, metric: Any) -> None:
         with self._mode.active():
-            for labels, outputs in self._step_batches:
-                label_arrays = [self._mode.convert(mx.nd.array(array)) for array in labels]
-                output_arrays = [self._mode.convert(to_ndarray(array)) for array in outputs]
-                if self._takes_detections:
-                    metric.update(*_as_detections(label_arrays[0], *output_arrays))
-                else:
-                    metric.update(label_arrays, output_arrays)
+            labels = [self._mode.convert(mx.nd.array(array)) for array in self._step_labels]
+            outputs = [self._mode.convert(to_ndarray(array)) for array in self._step_outputs]
+            if self._takes_detections:
+                metric.update(*_as_detections(labels[0], *outputs))
+            else:
+                metric.update(labels, outputs)
 
     def figures(self, metric: Any) -> Figures:
         """None before the first batch, if the metric cannot say even their names then, as GluonCV's mAP cannot."""

@@ -378,7 +378,7 @@ def _reduce_array(array: Any) -> Any:
 def _restore_array(values: np.ndarray, is_numpys: bool) -> Any:
     mode = NumpyMode(is_numpys or not values.ndim or not values.size, is_numpys)
     with mode.active():
-        return mode.convert(to_ndarray(values))
+        return mode.convert(to_ndarray(values, ctx=mx.current_context()))
 
 
 def _restore_numpy_symbol(symbol: Any) -> Any:

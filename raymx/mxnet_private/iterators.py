@@ -1,5 +1,7 @@
 """The order and the position of MXNet's iterators, and a DataLoader's batches apart from its sampler."""
 
+import base64
+import functools
 import time
 import types
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,17 +13,26 @@ import numpy as np
 _ORDER = "_raymx_order"
 _POSITION = "_raymx_position"
 _LONGEST_REREAD_S = 30.0
+_MOST_SAVED_ROWS = 1 << 22
+
+
+@functools.cache
+def _track_orders() -> None:
+    shuffle = mx.io.NDArrayIter._shuffle_data
+
+    def noting_shuffle(iterator: Any) -> None:
+        before = order_of(iterator)
+        shuffle(iterator)
+        setattr(iterator, _ORDER, before[iterator.idx])
+
+    mx.io.NDArrayIter._shuffle_data = noting_shuffle
 
 
 def track_positions() -> None:
     """From now on, NDArrayIters note their order, and C++ iterators their passes and batches."""
-    shuffle = mx.io.NDArrayIter._shuffle_data
+    _track_orders()
     reset = mx.io.MXDataIter.reset
     fetch = mx.io.MXDataIter.next
-
-    def noting_shuffle(iterator: Any) -> None:
-        shuffle(iterator)  # It shuffles the rows that it shuffled last time.
-        setattr(iterator, _ORDER, order_of(iterator)[iterator.idx])
 
     def noting_reset(iterator: Any) -> None:
         reset(iterator)
@@ -32,7 +43,6 @@ def track_positions() -> None:
         setattr(iterator, _POSITION, (*earlier, fetches + 1))
         return fetch(iterator)
 
-    mx.io.NDArrayIter._shuffle_data = noting_shuffle
     mx.io.MXDataIter.reset = noting_reset
     mx.io.MXDataIter.next = noting_next
 
@@ -40,7 +50,28 @@ def track_positions() -> None:
 def order_of(iterator: Any) -> np.ndarray:
     """For each row of an NDArrayIter, its place in the arrays that it was given."""
     order = getattr(iterator, _ORDER, None)
-    return np.arange(iterator.num_data) if order is None else order
+    return iterator.idx.copy() if order is None else order  # It has been shuffled at most once, as it was made.
+
+
+def shuffles_its_last_order(iterator: Any) -> bool:
+    """Then the order of each pass depends on all before it."""
+    return isinstance(iterator, mx.io.NDArrayIter) and bool(iterator.shuffle)
+
+
+def save_order(iterator: Any) -> str:
+    """As text. It is empty for any other iterator, and for one whose order would not fit in a manifest."""
+    if not shuffles_its_last_order(iterator) or iterator.num_data > _MOST_SAVED_ROWS:
+        return ""
+    _track_orders()
+    return base64.b64encode(np.array([order_of(iterator), iterator.idx], "<u4").tobytes()).decode()
+
+
+def restore_order(iterator: Any, saved: str) -> None:
+    order, permutation = np.frombuffer(base64.b64decode(saved), "<u4").astype(int).reshape(2, -1)
+    if shuffles_its_last_order(iterator) and len(order) == iterator.num_data:
+        reorder(iterator, order)
+        setattr(iterator, _ORDER, order)
+        iterator.idx = permutation
 
 
 def reorder(iterator: Any, order: np.ndarray) -> None:

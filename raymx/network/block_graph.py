@@ -1,17 +1,15 @@
 """A hybridized Block of common layers, trained with its loss as one Symbol. That spares each pass Gluon's Python."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import mxnet as mx
 
-from raymx.batch import Batch
 from raymx.mxnet_private import internals
 from raymx.network.graph import Graph
 from raymx.network.losses import as_list
-from raymx.network.program import GradientHooks, Outcome, PendingKeys, Program, Runner
-from raymx.network.symbol_runner import SymbolProgram
+from raymx.network.program import Outcome, Program
+from raymx.network.symbol_runner import SymbolProgram, SymbolRunner
 
 _losses = mx.gluon.loss
 _PLAIN_LOSSES = (
@@ -30,8 +28,9 @@ def as_symbol_program(program: Program, block: Any, loss: Any) -> SymbolProgram 
         type(loss) in _PLAIN_LOSSES
         and internals.runs_only_its_graph(block)
         and not internals.has_hooks(loss)
-        and not (program.mode.shapes or program.synchronised_ops or any(each.sparse for each in program.inputs))
-        and all(each.dtype == "float32" and each.kind != "sparse" and not each.is_table for each in tensors)
+        and not (program.mode.shapes or any(each.sparse for each in program.inputs))
+        and all(each.dtype == "float32" and each.kind != "sparse" for each in tensors)
+        and not any(each.is_table for each in tensors)
         and [each.dtype for each in program.labels] == ["float32"]
     ):
         return None
@@ -54,24 +53,7 @@ def _is_plain(symbol: Any, program: Program) -> bool:
     return graph.is_row_by_row() and not graph.heads and not graph.may_be_sparse() and is_alike and is_named_apart
 
 
-class BlockGraphRunner:
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self.refresh = runner.refresh
-        self.count_valid = runner.count_valid
-        self.python_state = runner.python_state
-
-    def begin(self, batch: Batch, seed: int, scales: Sequence[float], late: PendingKeys) -> list[Callable[[], None]]:
-        return []
-
-    def run(
-        self,
-        batch: Batch,
-        seed: int,
-        share: float,
-        scales: Sequence[float],
-        monitor: Any = None,
-        early: GradientHooks = (),
-    ) -> Outcome:
-        outcome = self._runner.run(batch, seed, share, scales, monitor, early)
-        return Outcome(outcome.outputs[:1], outcome.outputs[1:], idle=outcome.idle)
+class BlockGraphRunner(SymbolRunner):
+    def _outcome(self, *arguments: Any) -> Outcome:
+        outcome = super()._outcome(*arguments)
+        return outcome._replace(outputs=outcome.outputs[:1], losses=outcome.outputs[1:])

@@ -13,6 +13,7 @@ from raymx.mxnet_private import internals
 from raymx.mxnet_private.arrays import to_ndarray
 from raymx.mxnet_private.stand_in import StandIn, replace_cached_op
 from raymx.network import interception
+from raymx.network.attributes import layers_of
 from raymx.network.cut_graph import CutGraph
 from raymx.network.lookup import EMBEDDINGS
 from raymx.network.tables import KEEP_WHOLE, Fetch, distinct_rows, renumbered
@@ -45,11 +46,9 @@ class BlockLookups:
         for key, table in self._tables.items():
             stand_in = StandIn(key, table.shape, table.dtype, self._ctx, self._whole)
             internals.adopt(parameters[table.name], stand_in)
-        layers: list[Any] = []
-        for owner in (each for each in owners if self._tables and isinstance(each, mx.gluon.Block)):
-            owner.apply(layers.append)
-        for layer in {each for each in layers if isinstance(each, mx.gluon.HybridBlock)}:
-            replace_cached_op(layer, partial(CutGraph, self._look_up))
+        for layer in layers_of(*owners):
+            if self._tables and isinstance(layer, mx.gluon.HybridBlock):
+                replace_cached_op(layer, partial(CutGraph, self._look_up))
 
     def _whole(self, key: int) -> Any:
         table = self._tables[key]
@@ -59,10 +58,11 @@ class BlockLookups:
             self._wholes[key] = to_ndarray(self._fetch({key: np.arange(table.shape[0])})[key], ctx=self._ctx)
         return self._wholes[key]
 
+    def begin_pass(self) -> None:
+        self._looked_up = []
+
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """For one forward pass."""
-        self._looked_up = []
         with interception.substituting(self._substitute if self._tables else None):
             yield
 
@@ -82,7 +82,7 @@ class BlockLookups:
     def _look_up(self, key: int, given: Sequence[Any]) -> tuple[list[Any], Any]:
         """The small table comes in few sizes, since a hybridized graph needs a copy for each."""
         table = self._tables[key]
-        is_trained = table.kind == "sparse" and self._is_training and mx.autograd.is_recording()
+        is_trained = table.kind == "sparse" and not table.is_frozen and self._is_training and mx.autograd.is_recording()
         with mx.autograd.pause():
             arrays = [each.asscipy() if each.stype == "csr" else each.asnumpy() for each in given]
             distinct, places = distinct_rows(table, arrays, clips=not is_trained)

@@ -12,15 +12,17 @@ import numpy as np
 
 from raymx import shipping
 from raymx.batch import Input, Sample, Signature, is_sparse
-from raymx.errors import InputError, RaymxWarning, listing
+from raymx.errors import InputError, listing
 from raymx.mxnet_private import internals
 from raymx.mxnet_private.arrays import to_ndarray, view
 from raymx.mxnet_private.numpy_mode import NumpyMode
 from raymx.mxnet_private.stand_in import StandIn
 from raymx.network import losses, net
+from raymx.network.attributes import Attributes, layers_of
 from raymx.network.block_graph import as_symbol_program
 from raymx.network.block_lookup import BlockLookups, NeedsWholeTable
-from raymx.network.block_runner import BlockProgram, blank_copy, parameters_of
+from raymx.network.block_runner import BlockProgram
+from raymx.network.copies import blank_copy, parameters_of
 from raymx.network.graph import Graph, attribute
 from raymx.network.losses import LossParts, as_list
 from raymx.network.program import Target
@@ -129,8 +131,17 @@ class BlockNet:
         return self._traced(self._traced_names)
 
     def _traced(self, names: Sequence[str]) -> Any:
-        with self.mode.active():
+        with self.mode.active(), self.attributes().preserved():
             return _trace(blank_copy(self.source, None)[0], names)
+
+    def attributes(self) -> Attributes:
+        return Attributes(self.source, self.options.loss)
+
+    def with_present_attributes(self, program: Any) -> BlockProgram:
+        """For a change that leaves the parameters as they are."""
+        with self.mode.active():
+            block, loss, _ = blank_copy(self.source, self.options.loss)
+        return dataclasses.replace(program, block=block, loss=loss, as_graph=None)
 
     @property
     def evaluation_signature(self) -> Signature:
@@ -194,14 +205,16 @@ class BlockNet:
         net.check_sizes({name: (each.shape, each.dtype) for name, each in tables.items()}, tables)
         while tables:
             try:
-                return make(tables)
+                with self.attributes().preserved():
+                    return make(tables)
             except NeedsWholeTable as error:
                 del tables[error.name]
             except InputError as error:
                 if not isinstance(error.__cause__, TypeError | AttributeError | NotImplementedError):
                     raise
                 tables.clear()  # Its code may work on Symbols only, or want more of an array than a stand-in has.
-        return make({})
+        with self.attributes().preserved():
+            return make({})
 
     def for_training(self, sample: Sample, seed: int, *, is_for_gpu: bool, cuts_tables: bool) -> Prepared:
         """The program for this data, and its weights. What is missing is drawn from the seed."""
@@ -215,9 +228,12 @@ class BlockNet:
             whole = {name: each for name, each in parameters.items() if name not in tables}
             with seeded(seed):
                 self._initialize(whole, held, may_draw=True)
+                before = trial.attributes.save()
                 tried = trial.run(training=True, with_loss=True)
-                if tables and synchronised_ops(trial.operators, self.options.sync_batch_norm):
-                    raise NeedsWholeTable(next(iter(tables)))  # Slices that run together cannot wait for rows.
+                if self.options.loss is None:
+                    losses.check_one_loss(tried.outputs, tried.rows)
+                if program.runs_own_code:
+                    program.written_by_trial = frozenset(trial.attributes.save().differences(before))
                 arrays: dict[str, Any] = _values_of(whole)
                 for key, (name, table) in enumerate(tables.items()):
                     how = internals.initializer_of(parameters[name], self.options.initializer)
@@ -227,8 +243,6 @@ class BlockNet:
             changing = self._changed_by_a_pass(trial, whole, {name: arrays[name] for name in arrays.keys() - tables})
             self._finish(program, trial, tried, parameters, changing)
             program.as_graph = as_symbol_program(program, *blank_copy(self.source, self.options.loss)[:2])
-        if self.options.loss is None:
-            _warn_of_untrained_losses(tried)
         self._traced_names = sample.data_names if self.options.loss is not None else sample.names
         self._training = Training(len(sample.data_names), len(sample.label_names), tuple(map(len, tried.shapes)))
         return program, [arrays[tensor.name] for tensor in program.layout.tensors]
@@ -278,24 +292,25 @@ class BlockNet:
         op_types = [attribute(node, "op_type") for node in graph.nodes] if graph and not has_own_code else None
         program = BlockProgram(
             inputs=list(inputs),
+            batch_shape=sample.batch_shape,
             layout=Layout([]),
             loss=loss,
             output_names=[],
             targets=[
                 net.loss_target(loss, len(sample.label_names)) if loss is not None else Target("loss", "loss", None)
             ],
-            heads=[],
+            heads=1,
             symbol=symbol,
             mode=self.mode,
             custom_ops=net.shippable_custom_ops(op_types),
-            may_keep_state=has_own_code or not internals.is_hybridized(self.source),
+            runs_own_code=has_own_code or any(map(internals.has_hooks, layers_of(block, loss))),
             block=block,
             may_draw=not is_plain or self._may_draw(fed),
         )
         made_up = fetch_from([made_up_values(each) for each in tables.values()])
         lookups = BlockLookups(dict(enumerate(tables.values())), made_up, mx.cpu(), is_training=is_training)
         lookups.install([block, loss], parameters)
-        return program, Trial(block, loss, inputs, sample, lookups, is_for_gpu=is_for_gpu), parameters
+        return program, Trial(block, loss, program, sample, lookups, is_for_gpu=is_for_gpu), parameters
 
     def _finish(
         self, program: BlockProgram, trial: Trial, tried: Tried, parameters: dict[str, Any], changing: Any
@@ -316,7 +331,7 @@ class BlockNet:
         program.layout = Layout(tensors)
         program.output_names = [f"output{place}" for place in range(len(tried.outputs))]
         program.parts = tried.parts or LossParts()
-        program.heads = net.function_heads(program.parts, program.inputs)
+        program.heads = len(program.parts.trained)
         program.has_sync_batch_norm = SYNC_BATCH_NORM in trial.operators
         program.synchronised_ops = synchronised_ops(trial.operators, self.options.sync_batch_norm)
         program.custom_ops = program.custom_ops if "Custom" in trial.operators or program.symbol is None else {}
@@ -423,22 +438,7 @@ def _values_of(parameters: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return {name: net.as_numpy(value) for name, value in values.items() if value is not None}
 
 
-def _warn_of_untrained_losses(tried: Tried) -> None:
-    """GluonCV's YOLO returns four losses, and all of them are to be trained."""
-    first, *others = tried.outputs
-    is_like_losses = len(others) > 1 and len(set(tried.shapes)) == 1 and len(tried.shapes[0]) <= 1
-    with contextlib.suppress(mx.MXNetError):  # A network for a GPU has no values here.
-        if is_like_losses and not np.allclose(first.asnumpy(), sum(each.asnumpy() for each in others)):
-            warnings.warn(
-                f"the Block returns {len(tried.outputs)} arrays that look like losses, and only the first is trained. "
-                "To train them all, pass loss=lambda outputs: outputs. Otherwise pass loss=lambda outputs: outputs[0].",
-                RaymxWarning,
-                stacklevel=2,
-            )
-
-
 def _only_mxnets_layers(block: Any) -> bool:
     """A user's own imperative code may draw from NumPy, which no trace shows."""
-    kinds: list[type] = []
-    block.apply(lambda each: kinds.append(type(each)))
+    kinds = map(type, layers_of(block))
     return all(kind.__module__.startswith("mxnet.") and "Lambda" not in kind.__name__ for kind in kinds)

@@ -1,29 +1,33 @@
 """Running a Gluon Block under autograd."""
 
+import contextlib
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 
-from raymx import nesting, shipping
-from raymx.batch import Batch, Input
+from raymx.batch import Batch
+from raymx.messages import Halves
 from raymx.mxnet_private import internals
 from raymx.mxnet_private.arrays import to_ndarray
-from raymx.mxnet_private.numpy_mode import NumpyMode
 from raymx.network import losses, rewrites
+from raymx.network.attributes import Attributes
 from raymx.network.batch_norm.party import backward_pass
 from raymx.network.binding import Binding
 from raymx.network.block_graph import BlockGraphRunner
 from raymx.network.block_lookup import BlockLookups
+from raymx.network.copies import blank_copy, parameters_of
 from raymx.network.graph import Graph
 from raymx.network.interception import rewritten
 from raymx.network.losses import as_list
 from raymx.network.program import (
+    Counting,
     Device,
     GradientHooks,
+    Gradients,
     Outcome,
     PendingKeys,
     Predictor,
@@ -34,31 +38,6 @@ from raymx.network.program import (
 )
 from raymx.network.rewrites import Rewrite
 from raymx.network.tables import Fetch, fetch_from
-
-
-def parameters_of(block: Any, loss: Any) -> dict[str, Any]:
-    owners = [each for each in (block, loss) if isinstance(each, mx.gluon.Block)]
-    return {name: parameter for owner in owners for name, parameter in owner.collect_params().items()}
-
-
-def blank_copy(block: Any, loss: Any) -> tuple[Any, Any, dict[str, Any]]:
-    """A copy of a Block and its loss, and their parameters, which have no values."""
-    block, loss = shipping.clone((block, loss), "the Block")
-    parameters = parameters_of(block, loss)
-    for parameter in parameters.values():
-        internals.densify(parameter)
-    internals.forget_graphs(block)
-    internals.forget_graphs(loss)
-    return block, loss, parameters
-
-
-def as_arguments(inputs: Sequence[Input], batch: Batch, mode: NumpyMode, ctx: Any) -> tuple[list[Any], list[Any]]:
-    """A batch's data and its labels, as Gluon takes them."""
-    data: list[Any] = []
-    labels: list[Any] = []
-    for each, array in zip(inputs, batch.arrays):
-        (labels if each.is_label else data).append(mode.convert(to_ndarray(each.cast(array), each.dtype, ctx)))
-    return data, labels
 
 
 def call_block(block: Any, loss: Any, data: list[Any], labels: list[Any]) -> Any:
@@ -84,12 +63,10 @@ class BlockProgram(Program):
     def puts_loss_first(self) -> bool:
         return self.loss is None and not (self.answers_differently or self.no_loss)
 
-    def runner(
-        self, weights: Weights, gradient: np.ndarray, device: Device, *, copy: bool = False, beside: Any = None
-    ) -> Runner:
+    def runner(self, weights: Weights, gradient: np.ndarray, device: Device, *, copy: bool = False) -> Runner:
         with self.mode.active():
-            if self.as_graph and not self.is_deterministic:
-                return BlockGraphRunner(self.as_graph.runner(weights, gradient, device, copy=copy))
+            if self.as_graph:
+                return BlockGraphRunner(self.as_graph, weights, gradient, device, copy)
             return BlockRunner(self, weights, gradient, device)
 
     def predictor(
@@ -116,6 +93,8 @@ class _Copy:
         self, program: BlockProgram, device: Device, rewrite: Rewrite | None, fetch: Fetch, *, is_training: bool
     ) -> None:
         self.block, self.loss, parameters = blank_copy(program.block, program.loss)
+        self.attributes = Attributes(self.block, self.loss)
+        self.attributes.take_variables(program.variables)
         tensors = program.layout.tensors
         self.parameters = {key: parameters[each.name] for key, each in enumerate(tensors) if not each.is_table}
         tables = {key: tensors[key] for key in program.layout.tables}
@@ -125,29 +104,46 @@ class _Copy:
         self._ctx = device.ctx
         self._rewrite = rewrite or (rewrites.without_barrier if program.has_sync_batch_norm else None)
 
-    def forward(self, batch: Batch, *, with_loss: bool, with_labels: bool = True) -> tuple[list[Any], list[Any]]:
-        """The outputs, and the parts of the loss."""
-        program = self._program
-        data, labels = as_arguments(program.inputs, batch, program.mode, self._ctx)
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
         with self._ctx, rewritten(self._rewrite), self.lookups.active():
+            yield
+
+    def forward(self, batch: Batch, *, with_loss: bool, with_labels: bool = True) -> tuple[Any, list[Any]]:
+        """The outputs as the Block nests them, and the parts of the loss."""
+        data = self._program.arguments(batch, self._ctx, are_labels=False)
+        labels = self._program.arguments(batch, self._ctx, are_labels=True) if with_loss or not self.loss else []
+        self.lookups.begin_pass()
+        with self.active():
             outputs = call_block(self.block, self.loss, data, labels if with_labels else [])
-            return as_list(outputs), as_list(call_loss(self.loss, outputs, labels)) if with_loss else []
+            return outputs, as_list(call_loss(self.loss, outputs, labels)) if with_loss else []
 
 
 class BlockRunner:
     def __init__(self, program: BlockProgram, weights: Weights, gradient: np.ndarray, device: Device) -> None:
         self._program = program
-        rewrite = rewrites.deterministic if program.is_deterministic else None
-        self._copy = _Copy(program, device, rewrite, weights.fetch, is_training=True)
+        self._ctx = device.ctx
+        self._copy = _Copy(program, device, None, weights.fetch, is_training=True)
         # Under autograd.pause(), a convolution reorders its weights in place. Nothing reorders an embedding.
         self._binding = Binding(
             program.layout, weights.flat, gradient, lambda tensor: device.ctx, lambda tensor: tensor.kind != "sparse"
         )
         self._values = {key: program.mode.convert(self._binding.values[key]) for key in self._copy.parameters}
-        gradients = {key: program.mode.convert(array) for key, array in self._binding.gradients.items()}
+        gradients = {
+            key: program.mode.convert(array)
+            for key, array in self._binding.gradients.items()
+            if not program.layout.tensors[key].is_frozen
+        }
         for key, parameter in self._copy.parameters.items():
             internals.adopt(parameter, self._values[key], gradients.get(key))
+        self.attributes = self._copy.attributes
         self.refresh = self._binding.refresh
+        # These last from one half of a pass to the other.
+        self._outputs: Any = None
+        self._parts: list[Any] = []
+
+    def _running(self, seed: int) -> contextlib.AbstractContextManager[None]:
+        return self._program.running(seed if self._program.may_draw else None)
 
     def begin(self, batch: Batch, seed: int, scales: Sequence[float], late: PendingKeys) -> list[Callable[[], None]]:
         return []  # A Block's own code may read any value.
@@ -160,33 +156,69 @@ class BlockRunner:
         scales: Sequence[float],
         monitor: Any = None,
         early: GradientHooks = (),
+        counting: Counting | None = None,
     ) -> Outcome:
-        program = self._program
-        binding = self._binding
-        with program.running(seed if program.may_draw else None):
-            binding.begin_slice()
+        with self._running(seed):
+            self._binding.begin_slice()
             with mx.autograd.record():
                 outputs, parts = self._copy.forward(batch, with_loss=True)
             with backward_pass(losses.common_scale(scales) or 1.0):
-                scale = losses.backward([parts[place] for place in program.parts.trained], scales)
-            idle = frozenset(key for key in binding.gradients if not internals.take_freshness(self._values[key]))
-            sparse = binding.end_slice(share, idle, early, scale)
-            if tables := program.layout.tables:
-                looked_up = self._copy.lookups.gradients(program.layout.gradient_dtype, scale)
-                idle |= {key for key in tables if key in sparse and key not in looked_up}
-                sparse |= looked_up
-            return Outcome(_to_numpy(outputs), _to_numpy(parts), sparse=sparse, idle=idle)
+                scale = losses.backward([parts[place] for place in self._program.parts.trained], scales)
+            outcome = self._end_slice(share, early, scale)
+            return outcome._replace(outputs=_to_numpy(outputs), losses=_to_numpy(parts))
 
-    def count_valid(self, batch: Batch, seed: int) -> dict[int, float]:
-        return {}
+    def forward(self, batch: Batch, seed: int, halves: Halves, monitor: Any = None) -> list[np.ndarray]:
+        with self._running(seed):
+            self._binding.begin_slice()
+            with mx.autograd.record():
+                self._outputs, self._parts = self._copy.forward(batch, with_loss=False)
+            return _to_numpy(self._outputs)
 
-    def python_state(self) -> Any:
-        blocks: list[Any] = []
-        for owner in (self._copy.block, self._copy.loss):
-            if isinstance(owner, mx.gluon.Block):
-                owner.apply(blocks.append)
-        form, leaves = nesting.flatten([internals.own_attributes(block) for block in blocks])
-        return repr(form), [leaf.tobytes() for leaf in leaves]
+    def loss(self, joined: Sequence[np.ndarray], labels: Batch, seed: int) -> tuple[Gradients, Outcome]:
+        program = self._program
+        with self._running(seed):
+            arrays = [program.mode.convert(to_ndarray(each, ctx=self._ctx)) for each in joined]
+            for array in arrays:
+                array.attach_grad()
+            leaves = (
+                new if isinstance(own, mx.nd.NDArray) else own for own, new in zip(as_list(self._outputs), arrays)
+            )
+            given = program.arguments(labels, self._ctx, are_labels=True)
+            with mx.autograd.record(), self._copy.active():
+                parts = as_list(self._copy.loss(losses.with_leaves(self._outputs, leaves), *given))
+            self._parts = [parts[place] for place in program.parts.trained]
+            return losses.gradients_of(arrays, self._parts), Outcome(list(joined), _to_numpy(parts))
+
+    def backward(self, gradients: Gradients, seed: int, share: float) -> Outcome:
+        """The runner that has computed the loss goes back from that too, for the weights that it reads."""
+        mode = self._program.mode
+        with self._running(seed):
+            heads = [(part, part.as_nd_ndarray().ones_like()) for part in self._parts]
+            for output, gradient in zip(as_list(self._outputs), gradients):
+                if gradient is not None:
+                    heads.append((output, to_ndarray(gradient, ctx=self._ctx)))
+            heads = [(head, mode.convert(gradient)) for head, gradient in heads if losses.is_recorded(head)]
+            self._outputs = None
+            self._parts = []
+            with backward_pass():
+                if heads:
+                    mx.autograd.backward(*map(list, zip(*heads)))
+            return self._end_slice(share, (), 1.0)
+
+    def _end_slice(self, share: float, early: GradientHooks, scale: float) -> Outcome:
+        layout = self._program.layout
+        binding = self._binding
+        idle = frozenset(
+            key
+            for key in binding.gradients
+            if layout.tensors[key].is_frozen or not internals.take_freshness(self._values[key])
+        )
+        sparse = binding.end_slice(share, idle, early, scale)
+        if layout.tables:
+            looked_up = self._copy.lookups.gradients(layout.gradient_dtype, scale)
+            idle |= {key for key in layout.tables if key in sparse and key not in looked_up}
+            sparse |= looked_up
+        return Outcome([], sparse=sparse, idle=idle)
 
 
 class BlockPredictor:
@@ -222,6 +254,6 @@ class BlockPredictor:
             return Outcome(_to_numpy(outputs), _to_numpy(parts))
 
 
-def _to_numpy(arrays: Sequence[Any]) -> list[np.ndarray]:
+def _to_numpy(arrays: Any) -> list[np.ndarray]:
     """Some Blocks return plain numbers among their arrays."""
-    return [array.asnumpy() if isinstance(array, mx.nd.NDArray) else np.asarray(array) for array in arrays]
+    return [array.asnumpy() if isinstance(array, mx.nd.NDArray) else np.atleast_1d(array) for array in as_list(arrays)]

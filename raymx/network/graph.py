@@ -7,14 +7,11 @@ from typing import Any
 
 import mxnet as mx
 
+from raymx.network.operators import LOSSES, OWN_LOSSES
 from raymx.network.rewrites import Rewrite
 
 Node = dict[str, Any]
-SOFTMAX_LOSSES = {"SoftmaxOutput", "Softmax"}
-REGRESSION_LOSSES = {"LinearRegressionOutput", "MAERegressionOutput", "LogisticRegressionOutput"}
 SQUARE_SUM = "_square_sum"
-OWN_LOSSES = {"MakeLoss", "make_loss"}
-_LOSSES = SOFTMAX_LOSSES | REGRESSION_LOSSES | OWN_LOSSES | {"SVMOutput"}
 _RESHAPES = {"Reshape", "Flatten", "expand_dims", "squeeze", "_copy", "Cast"}
 _PICKS = (_RESHAPES - {"Cast"}) | {"slice", "slice_axis", "SliceChannel", "transpose"}
 _ROW_BY_ROW = {"null", "FullyConnected", "Convolution", "Deconvolution", "Activation", "Pooling", "BatchNorm"}
@@ -50,7 +47,7 @@ class Graph:
         self.outputs: list[list[int]] = self._json["heads"]
         ends = {entry[0] for entry in self.outputs}
         self.heads = [
-            at for at, node in enumerate(self.nodes) if node["op"] in _LOSSES or (node["op"] == "Custom" and at in ends)
+            at for at, node in enumerate(self.nodes) if node["op"] in LOSSES or (node["op"] == "Custom" and at in ends)
         ]
 
     def symbol(self) -> Any:
@@ -88,10 +85,10 @@ class Graph:
             waiting += earlier
         return seen
 
-    def part(self, entry: list[int]) -> Any:
-        """The Symbol that computes one output of one node."""
+    def part(self, *entries: list[int]) -> Any:
+        """The Symbol that computes just these outputs of nodes."""
         outputs = list(self.outputs)
-        self.outputs[:] = [entry]
+        self.outputs[:] = entries
         try:
             return self.symbol()
         finally:
@@ -134,7 +131,7 @@ class Graph:
     def is_row_by_row(self) -> bool:
         """Whether every operator is a common layer, whose shapes are known before it runs."""
         return all(
-            node["op"] in _ROW_BY_ROW | _LOSSES - OWN_LOSSES
+            node["op"] in _ROW_BY_ROW | LOSSES - OWN_LOSSES
             or (node["op"] == "Concat" and attribute(node, "dim", "1") == "1")
             for node in self.nodes
         )
@@ -146,20 +143,20 @@ class Graph:
         shape = [(node["op"], settings(node) * (node["op"] != "null"), node["inputs"]) for node in self.nodes]
         return hashlib.sha256(json.dumps([shape, self.outputs]).encode()).hexdigest()
 
-    def _add(self, op: str, *inputs: list[int], name: str = "", **attrs: object) -> list[int]:
+    def add(self, op: str, *inputs: list[int], name: str = "", **attrs: object) -> list[int]:
         at = len(self.nodes)
         strings = {key: str(value) for key, value in attrs.items()}
         self.nodes.append({"op": op, "name": name or f"raymx{at}", "attrs": strings, "inputs": list(inputs)})
         return [at, 0, 0]
 
     def add_variable(self, name: str, **attrs: object) -> list[int]:
-        return self._add("null", name=name, **attrs)
+        return self.add("null", name=name, **attrs)
 
     def surround(self, at: int, op: str) -> None:
         """Applies an operator to a node's first input, and to its output. The output keeps its name."""
         inner = self.nodes[at]
-        inner["inputs"][0] = self._add(op, inner["inputs"][0])
-        outer = self._add(op, [len(self.nodes), 0, 0], name=inner["name"])[0]
+        inner["inputs"][0] = self.add(op, inner["inputs"][0])
+        outer = self.add(op, [len(self.nodes), 0, 0], name=inner["name"])[0]
         inner["name"] += "_within"
         self.nodes[at] = self.nodes[outer]
         self.nodes[outer] = inner
@@ -175,40 +172,39 @@ class Graph:
         for node in list(self.nodes):
             if node["op"] == SQUARE_SUM and self.nodes[node["inputs"][0][0]]["op"] == "null":
                 node["op"] = "sum"
-                node["inputs"][0] = self._add("square", node["inputs"][0])
+                node["inputs"][0] = self.add("square", node["inputs"][0])
 
-    def scale_gradient(self, head: int, parameters: Collection[str]) -> None:
-        """Multiply a loss layer's gradient by the variable `scale_name(head)`, and leave its output as it is."""
-        node = self.nodes[self.heads[head]]
-        inputs = node["inputs"]
-        scale = self._add("null", name=scale_name(head), __shape__=(1,))
-        for place in range(len(inputs)) if node["op"] == "Custom" else [0]:
-            if place == 0 or self._depends_on(inputs[place][0], parameters):
-                still = self._add("BlockGrad", inputs[place])
-                moving = self._add("broadcast_mul", self._add("elemwise_sub", inputs[place], still), scale)
-                inputs[place] = self._add("elemwise_add", still, moving)
+    def scale_gradient(self, head: int) -> None:
+        """Multiply a loss layer's gradient by the variable `scale_name(head)`, and leave its output as it is.
 
-    def _depends_on(self, at: int, variables: Collection[str]) -> bool:
+        Only the backward pass needs that variable's value.
+        """
+        inputs = self.nodes[self.heads[head]]["inputs"]
+        scale = self.add("null", name=scale_name(head), __shape__=(1,))
+        still = self.add("BlockGrad", inputs[0])
+        moving = self.add("broadcast_mul", self.add("elemwise_sub", inputs[0], still), scale)
+        inputs[0] = self.add("elemwise_add", still, moving)
+
+    def depends_on(self, at: int, variables: Collection[str]) -> bool:
         nodes = (self.nodes[each] for each in self.ancestors(at))
         return any(node["op"] == "null" and node["name"] in variables for node in nodes)
 
     def output_labels(self, heads: Collection[int]) -> None:
         """Append the labels of these loss layers to the outputs."""
-        self.outputs += [self._add("BlockGrad", self.nodes[self.heads[head]]["inputs"][1]) for head in heads]
+        self.outputs += [self.add("BlockGrad", self.nodes[self.heads[head]]["inputs"][1]) for head in heads]
 
     def block_other_outputs(self) -> None:
         """Outputs that are no loss send no gradient back."""
-        self.outputs[:] = [entry if entry[0] in self.heads else self._add("BlockGrad", entry) for entry in self.outputs]
+        self.outputs[:] = [entry if entry[0] in self.heads else self.add("BlockGrad", entry) for entry in self.outputs]
 
     def output_valid_counts(self, heads: Collection[int]) -> None:
-        """Make the outputs the counts that these loss layers divide by."""
-        self.outputs.clear()
+        """Append the counts that these loss layers divide by to the outputs."""
         for node in (self.nodes[self.heads[head]] for head in heads):
             if node["op"] in OWN_LOSSES:
-                valid = self._add("_greater_scalar", node["inputs"][0], scalar=attribute(node, "valid_thresh", "0"))
+                valid = self.add("_greater_scalar", node["inputs"][0], scalar=attribute(node, "valid_thresh", "0"))
             else:
-                valid = self._add("_not_equal_scalar", node["inputs"][1], scalar=attribute(node, "ignore_label", "-1"))
-            self.outputs.append(self._add("sum", self._add("Cast", valid, dtype="float64")))
+                valid = self.add("_not_equal_scalar", node["inputs"][1], scalar=attribute(node, "ignore_label", "-1"))
+            self.outputs.append(self.add("sum", self.add("Cast", self.add("BlockGrad", valid), dtype="float64")))
 
     def rewrite(self, rewrite: Rewrite) -> None:
         _rewrite_nodes(self.nodes, rewrite)

@@ -32,6 +32,7 @@ Substitute = Callable[[str, Sequence[Any], dict[str, Any]], Sequence[Any]]
 class _ThreadState(threading.local):
     rewrite: Rewrite | None = None
     substitute: Substitute | None = None
+    invoke: Callable[..., Any] | None = None
     is_unhybridized = False
 
 
@@ -94,6 +95,18 @@ def substituting(substitute: Substitute | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def invoking(invoke: Callable[..., Any] | None) -> Iterator[None]:
+    """Hands the operators that this thread calls to `invoke`, in place of MXNet."""
+    install()
+    before = _thread.invoke
+    _thread.invoke = invoke
+    try:
+        yield
+    finally:
+        _thread.invoke = before
+
+
+@contextlib.contextmanager
 def unhybridized() -> Iterator[None]:
     """Runs hybridized Blocks operator by operator, so that autograd sees which of their outputs follows from which."""
     install()
@@ -127,6 +140,8 @@ def _drawing_thread() -> ThreadPoolExecutor:
 
 
 def _invoke(handle: int, inputs: Any, keys: Sequence[str], values: Sequence[Any], *rest: Any) -> Any:
+    if _thread.invoke:
+        return _thread.invoke(handle, inputs, keys, values, *rest)
     rewrite = _thread.rewrite
     substitute = _thread.substitute
     if rewrite or substitute:

@@ -1,44 +1,19 @@
-"""What a Symbol's loss layers say of themselves: what each is after, and what it is likely to divide by."""
+"""What a Symbol's loss layers say of themselves: what each is after."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from raymx.batch import Input
-from raymx.messages import Weighting
-from raymx.network import graph as graphs
-from raymx.network import net
+from raymx.network import operators as ops
 from raymx.network.graph import Graph, Node, attribute, flag
-from raymx.network.program import Head, Target
-from raymx.plan.weighting import ROWS, SUM, VALID
+from raymx.network.program import Target
 
 _ERRORS = {
     "LinearRegressionOutput": "mse",
     "MAERegressionOutput": "mae",
     "LogisticRegressionOutput": "binary_cross_entropy",
 }
-_ERRORS |= dict.fromkeys(graphs.SOFTMAX_LOSSES, "cross_entropy")
-
-
-def layer_heads(graph: Graph, inputs: Sequence[Input]) -> list[Head]:
-    """`normalization` only puts the candidates in order. Some layers ignore it, and some do for some labels."""
-    heads = []
-    for layer in (graph.nodes[at] for at in graph.heads):
-        normalization = attribute(layer, "normalization", "null")
-        likeliest = [SUM if normalization == "null" else ROWS]
-        if normalization == "valid":
-            count = _valid_count(graph, layer, inputs)
-            is_declared = layer["op"] in graphs.OWN_LOSSES or flag(layer, "use_ignore")
-            likeliest = [count] if is_declared or count == VALID else [ROWS, count]
-        heads.append(Head(repr(layer["name"]), list(dict.fromkeys([*likeliest, SUM, ROWS, *net.countable(inputs)]))))
-    return heads
-
-
-def _valid_count(graph: Graph, layer: Node, inputs: Sequence[Input]) -> Weighting:
-    """Labels that are an input are counted with no pass."""
-    names = [each.name for each in inputs]
-    if layer["op"] in graphs.SOFTMAX_LOSSES and (label := graph.label_of(layer)) in names:
-        return Weighting("other_than", names.index(label), float(attribute(layer, "ignore_label", "-1")))
-    return VALID
+_ERRORS |= dict.fromkeys(ops.SOFTMAX_LOSSES, "cross_entropy")
 
 
 def layer_targets(graph: Graph, inputs: Sequence[Input]) -> tuple[list[Target], tuple[int, ...]]:
@@ -51,7 +26,7 @@ def layer_targets(graph: Graph, inputs: Sequence[Input]) -> tuple[list[Target], 
     layers = {head: (graph.nodes[at], ends.index(at)) for head, at in enumerate(graph.heads) if at in ends}
     targets = []
     for layer, output in layers.values():
-        if layer["op"] in graphs.OWN_LOSSES:
+        if layer["op"] in ops.OWN_LOSSES:
             targets.append(Target(layer["name"], "loss", output))
         elif layer["op"] != "Custom" and (label := graph.label_of(layer)) in labels:
             targets.append(_target(layer, output, labels.index(label)))
@@ -65,10 +40,10 @@ def layer_targets(graph: Graph, inputs: Sequence[Input]) -> tuple[list[Target], 
 
 def _target(layer: Node, output: int, label: int) -> Target:
     name = layer["name"]
-    if layer["op"] in graphs.REGRESSION_LOSSES:
+    if layer["op"] in ops.REGRESSION_LOSSES:
         return Target(name, "binary" if "Logistic" in layer["op"] else "regression", output, label)
     ignored = float(attribute(layer, "ignore_label", "-1")) if flag(layer, "use_ignore") else None
     axis = 1 if flag(layer, "multi_output") else -1 if flag(layer, "preserve_shape") else None
     return Target(
-        name, "classes" if layer["op"] in graphs.SOFTMAX_LOSSES else "margins", output, label, axis, ignored=ignored
+        name, "classes" if layer["op"] in ops.SOFTMAX_LOSSES else "margins", output, label, axis, ignored=ignored
     )

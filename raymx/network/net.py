@@ -1,7 +1,7 @@
 """What Symbols and Blocks have in common as the `net` of a Model."""
 
+import logging
 import math
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,12 +11,10 @@ import numpy as np
 
 from raymx import limits, shipping
 from raymx.batch import Input, Sample, is_sparse
-from raymx.errors import IgnoredChangeWarning, InputError, listing, suggest
-from raymx.messages import Weighting
+from raymx.errors import InputError, listing, suggest
 from raymx.mxnet_private import internals
-from raymx.network.losses import LossParts, argument_counts
-from raymx.network.program import Head, Program, Target
-from raymx.plan.weighting import ROWS, SUM, usual_counts
+from raymx.network.losses import argument_counts
+from raymx.network.program import Program, Target
 
 _losses = mx.gluon.loss
 _MOST_VALUES = (1 << 31) - 1  # In one array, unless MXNet is built for more.
@@ -35,7 +33,14 @@ class Options:
     allow_missing: bool
     allow_extra: bool
     default_bucket_key: Any
-    sync_batch_norm: bool = False  # Pickles of release 0.1.0 lack it.
+    sync_batch_norm: bool | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"fields": vars(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 stored the bare fields, and False where nothing was said of BatchNorm."""
+        vars(self).update(state.get("fields") or state | {"sync_batch_norm": state.get("sync_batch_norm") or None})
 
 
 def check_known(what: str, names: Collection[str], known: Collection[str], way_out: str = "") -> None:
@@ -81,8 +86,7 @@ def check_amp(*, is_block: bool) -> None:
     if dtype == "bfloat16":
         raise InputError("amp.init('bfloat16') is on, and raymx does not train in bfloat16. Leave that call out.")
     if dtype and is_block:
-        message = "amp.init does not reach the workers, which compute in the Block's own dtypes. Use Block.cast."
-        warnings.warn(message, IgnoredChangeWarning, stacklevel=2)
+        logging.getLogger("raymx").info("the workers compute in the Block's own dtypes, without amp.init's casts")
 
 
 def check_complete(what: str, missing: Sequence[str], options: Options) -> None:
@@ -144,17 +148,6 @@ def labels_taken(loss: Any) -> int | None:
     """How many labels a loss function takes, if its signature says."""
     least, most = (1, 1) if loss is sum else argument_counts(loss)
     return least - 1 if least > 1 or most == 1 else None
-
-
-def countable(inputs: Sequence[Input]) -> list[Weighting]:
-    """The counts that a loss may divide by. Where there are no labels, a mask may be any input but the first."""
-    places = [place for place, each in enumerate(inputs) if each.is_label] or range(1, len(inputs))
-    return [count for place in places if not inputs[place].sparse for count in usual_counts(place)]
-
-
-def function_heads(parts: LossParts, inputs: Sequence[Input]) -> list[Head]:
-    names = ["the loss" if len(parts.trained) == 1 else f"the loss's part {parts.names[at]}" for at in parts.trained]
-    return [Head(name, [SUM, ROWS, *countable(inputs)]) for name in names]
 
 
 def shippable_custom_ops(used: Collection[str] | None) -> dict[str, type]:

@@ -10,9 +10,11 @@ from typing import Any, Literal, NamedTuple, Protocol
 import mxnet as mx
 import numpy as np
 
-from raymx.batch import Batch, Input
-from raymx.messages import Weighting
+from raymx.batch import Batch, BatchShape, Input
+from raymx.messages import Halves
+from raymx.mxnet_private.arrays import to_ndarray
 from raymx.mxnet_private.numpy_mode import NumpyMode
+from raymx.network.attributes import Attributes, Variables
 from raymx.network.interception import seeded_custom_ops
 from raymx.network.losses import LossParts
 from raymx.network.tables import Fetch
@@ -26,6 +28,7 @@ GradientHooks = Sequence[
 ]  # Keys, and what to call once their gradients are there.
 # What an evaluation reads: the outputs alone; the loss too; or both, with the outputs as they are while training.
 Reading = Literal["outputs", "losses", "as_trained"]
+Gradients = Sequence[np.ndarray | None]  # None for an array that the loss does not reach.
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,11 @@ class Weights(NamedTuple):
     fetch: Fetch  # For the rows of row-sparse tensors, which may be here or on the servers.
 
 
-class Head(NamedTuple):
-    """A loss layer, or a trained part of a loss function. The slices of each are weighted in a way of its own."""
+class Counting(NamedTuple):
+    """For loss layers that divide by a count of valid values, which must be that of the whole batch."""
 
-    name: str
-    candidates: list[Weighting]  # The likeliest first.
+    heads: Sequence[int]
+    add_up: Callable[[np.ndarray], np.ndarray]  # Over all slices. It waits for them.
 
 
 class Outcome(NamedTuple):
@@ -73,6 +76,8 @@ class Outcome(NamedTuple):
 
 
 class Runner(Protocol):
+    attributes: Attributes  # Of its own copy of the Block and the loss.
+
     def refresh(self) -> None:
         """The weights have changed."""
 
@@ -84,8 +89,9 @@ class Runner(Protocol):
         scales: Sequence[float],
         monitor: Any = None,
         early: GradientHooks = (),
+        counting: Counting | None = None,
     ) -> Outcome:
-        """Forward and backward. `scales` has one factor for each of the program's `heads`."""
+        """Forward, loss and backward on one slice. `scales` has one factor for each of the program's `heads`."""
 
     def begin(self, batch: Batch, seed: int, scales: Sequence[float], late: PendingKeys) -> list[Callable[[], None]]:
         """In place of `refresh`, starts the pass that the next `run` is for.
@@ -94,11 +100,14 @@ class Runner(Protocol):
         nothing, if the pass might make this thread wait.
         """
 
-    def count_valid(self, batch: Batch, seed: int) -> dict[int, float]:
-        """By head, the count that a loss layer with normalization="valid" divides by."""
+    def forward(self, batch: Batch, seed: int, halves: Halves, monitor: Any = None) -> list[np.ndarray]:
+        """The first half of a pass on one slice. Returns the arrays that `halves` is about."""
 
-    def python_state(self) -> Any:
-        """The attributes that the network's own code may change in a pass, in a form that `==` compares."""
+    def loss(self, joined: Sequence[np.ndarray], labels: Batch, seed: int) -> tuple[Gradients, Outcome]:
+        """Between the halves, on one runner only: the loss of the whole batch, and its gradient for each array."""
+
+    def backward(self, gradients: Gradients, seed: int, share: float) -> Outcome:
+        """The second half, given this slice's part of those gradients. Its Outcome has no outputs."""
 
 
 class Predictor(Protocol):
@@ -110,21 +119,23 @@ class Predictor(Protocol):
 class Program(ABC):
     custom_ops: dict[str, type]  # First, since they must be registered before a symbol that uses one is unpickled.
     inputs: list[Input]
+    batch_shape: BatchShape  # Of the first batch.
     layout: Layout
     loss: Any
     output_names: list[str]
     targets: list[Target]
-    heads: list[Head]
+    heads: int  # Its loss layers, or the trained parts of its loss function. Each has a scale of its own in a slice.
     symbol: Any  # None for a Block that cannot be traced.
     mode: NumpyMode
     parts: LossParts = field(default_factory=LossParts)
     has_sync_batch_norm: bool = False  # MXNet's own operator, which must not run as it is.
     synchronised_ops: frozenset[str] = frozenset()  # The BatchNorms that take their statistics from the whole batch.
     is_in_team: bool = False  # Its passes run beside others, and their Team sees to `running_custom_ops`.
-    may_keep_state: bool = False  # Whether a pass may run Python that changes a Block's attributes.
-    fixed_batch_reason: str | None = None  # Why it runs at one batch size only.
+    runs_own_code: bool = False  # Whether a pass runs any Python but MXNet's.
+    written_by_trial: frozenset[str] = frozenset()  # The attributes that its first passes have changed.
+    keeps_state: bool = False  # Then its passes hand their attributes on, and each batch runs whole.
+    variables: Variables = field(default_factory=Variables)
     no_loss: str | None = None  # Why the loss cannot be computed for these data.
-    is_deterministic: bool = False  # For the probe: no batch statistics, dropout or noise.
 
     is_gluon = False
 
@@ -143,13 +154,8 @@ class Program(ABC):
         return False
 
     @abstractmethod
-    def runner(
-        self, weights: Weights, gradient: np.ndarray, device: Device, *, copy: bool = False, beside: Any = None
-    ) -> Runner:
-        """Trains on `weights`, which it never writes; with `copy`, on what they were at each `refresh`.
-
-        It uses the working memory of the runner `beside`, so the two must take turns.
-        """
+    def runner(self, weights: Weights, gradient: np.ndarray, device: Device, *, copy: bool = False) -> Runner:
+        """Trains on `weights`, which it never writes; with `copy`, on what they were at each `refresh`."""
 
     @abstractmethod
     def predictor(
@@ -163,6 +169,14 @@ class Program(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """The same for the same network, whatever automatic names this process gave it."""
+
+    def arguments(self, batch: Batch, ctx: Any, *, are_labels: bool) -> list[Any]:
+        """A batch's labels or its data, as Gluon takes them."""
+        return [
+            self.mode.convert(to_ndarray(each.cast(array), each.dtype, ctx))
+            for each, array in zip(self.inputs, batch.arrays)
+            if each.is_label == are_labels
+        ]
 
     def multipliers(self, kind: str) -> dict[str, float]:
         """The `lr_mult` or `wd_mult` that parameters carry themselves."""

@@ -1,7 +1,6 @@
 """A Symbol or a `sym_gen` with its parameters, and the checks that turn it into a Program."""
 
 import dataclasses
-import random
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,19 +8,22 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
+from raymx import seeding, shipping
 from raymx.batch import Input, Sample, Signature, is_sparse
 from raymx.errors import InputError, gist, listing
 from raymx.mxnet_private import internals
 from raymx.mxnet_private.arrays import to_ndarray, view
 from raymx.mxnet_private.numpy_mode import NumpyMode
+from raymx.mxnet_private.shape_only import is_known
 from raymx.network import losses, net
+from raymx.network.attributes import Attributes
 from raymx.network.graph import Graph, attribute, is_random
 from raymx.network.interception import rewritten, unhybridized
 from raymx.network.lookup import Use
-from raymx.network.loss_layers import layer_heads, layer_targets
+from raymx.network.loss_layers import layer_targets
 from raymx.network.rewrites import SYNC_BATCH_NORM, synchronised_ops
 from raymx.network.sparse_weights import find_tables, sparse_gradients
-from raymx.network.symbol_runner import SymbolProgram, apply_loss, generate, is_known
+from raymx.network.symbol_runner import SymbolProgram, apply_loss, generate
 from raymx.network.tables import first_values, kept_values
 from raymx.plan.layout import Kind, Layout, Tensor
 from raymx.plan.rows import derive_seed
@@ -66,6 +68,12 @@ class SymbolNet:
 
     def held_values(self) -> dict[str, Any]:
         return (self.arg_params or {}) | (self.aux_params or {})
+
+    def attributes(self) -> Attributes:
+        return Attributes(None, self.options.loss)
+
+    def with_present_attributes(self, program: Any) -> SymbolProgram:
+        return program  # It has the user's own loss, and no copy.
 
     def gluon_parameters(self) -> list[Any]:
         return []
@@ -135,7 +143,6 @@ class SymbolNet:
                 raise InputError("the network has no loss layer. End it in one, such as SoftmaxOutput, or pass loss=.")
             if program.no_loss:
                 raise InputError(program.no_loss)
-            program.fixed_batch_reason = self._fixed_batch_reason(program, sample)
             return program, self._values(program.layout.tensors, known, seed)
 
     def for_evaluation(
@@ -171,26 +178,23 @@ class SymbolNet:
         net.check_widths(inputs, sample)
         for place, (before, after) in enumerate(zip(given.batch.arrays, sample.batch.arrays)):
             inputs[place] = dataclasses.replace(inputs[place], is_squeezed=after.ndim < before.ndim)
-        synchronised = synchronised_ops(graph.ops(), self.options.sync_batch_norm)
-        tables = (
-            find_tables(graph, self._parameters, inputs[: len(sample.names)], shapes)
-            if cuts_tables and not (synchronised and is_trained)
-            else {}
-        )
+        tables = find_tables(graph, self._parameters, inputs[: len(sample.names)], shapes) if cuts_tables else {}
         tensors = self._tensors(graph, inputs, shapes, known, tables, training=is_trained)
         targets, label_heads = layer_targets(graph, inputs)
         program = SymbolProgram(
             inputs=inputs,
+            batch_shape=given.batch_shape,
             layout=Layout(tensors),
             loss=loss,
             output_names=self.symbol.list_outputs(),
             targets=targets if loss is None else [net.loss_target(loss, len(sample.label_names))],
-            heads=layer_heads(graph, inputs),
+            heads=len(graph.heads),
             symbol=self.symbol,
             mode=self.mode,
             custom_ops=net.shippable_custom_ops([attribute(node, "op_type") for node in graph.nodes]),
             has_sync_batch_norm=SYNC_BATCH_NORM in graph.ops(),
-            synchronised_ops=synchronised,
+            synchronised_ops=synchronised_ops(graph.ops(), self.options.sync_batch_norm),
+            runs_own_code=loss is not None and not net.is_gluons_own(loss),
             sym_gen=self._sym_gen,
             default_bucket=self.options.default_bucket_key,
             label_heads=label_heads if loss is None and is_scored else (),
@@ -203,34 +207,39 @@ class SymbolNet:
 
     def _try_loss(self, program: SymbolProgram, sample: Sample, known: Mapping[str, Any]) -> None:
         """Runs the loss function on made-up outputs, to find its parts and whether it draws random numbers."""
-        rows = sample.batch.rows
         operators = set()
-        try:
-            output_shapes = self._shapes(dataclasses.replace(sample, batch_size=rows), known)[1]
-        except InputError:  # The batch size is written into the graph.
-            rows = sample.batch_size
-            output_shapes = self._shapes(sample, known)[1]
-        batch = sample.batch.pick(np.arange(rows) % sample.batch.rows)
-        dtype = "float64" if program.layout.gradient_dtype == "float64" else "float32"
-        made_up = np.random.RandomState(0)
-        outputs = [self.mode.convert(to_ndarray(made_up.uniform(0.1, 0.9, shape), dtype)) for shape in output_shapes]
-        with seeded(0), rewritten(lambda op, attrs: operators.add(op) or op):  # type: ignore[func-returns-value]
-            before = (repr(np.random.get_state()), random.getstate())
-            try:
-                for output in outputs:
-                    output.attach_grad()
-                with mx.autograd.record(), unhybridized():
-                    value = apply_loss(program, outputs, batch)
-                mx.nd.waitall()
-            except Exception as error:
-                program.no_loss = f"the loss fails on outputs of shapes {output_shapes} and these labels: {gist(error)}"
-            else:
-                program.parts = losses.find_parts(value)
-            draws_in_python = before != (repr(np.random.get_state()), random.getstate())
-        program.loss_may_draw = draws_in_python or any(map(is_random, operators))
-        program.heads = net.function_heads(program.parts, program.inputs)
+        loss = shipping.clone(program.loss, "the loss", shares_arrays=False)
+        attributes = Attributes(None, loss)
+        noting = rewritten(lambda op, attrs: operators.add(op) or op)  # type: ignore[func-returns-value]
+        with seeding.preserved(), noting, attributes.preserved() as before:
+            generators = seeding.save_state()
+            for rows in (sample.batch.rows, sample.batch_size):  # The graph or the loss may need a whole batch.
+                try:
+                    value = self._made_up_loss(program, loss, dataclasses.replace(sample, batch_size=rows), known)
+                except Exception as error:
+                    program.no_loss = f"the loss fails on the outputs and labels of {rows} rows: {gist(error)}"
+                else:
+                    program.no_loss = None
+                    program.parts = losses.find_parts(value)
+                    break
+            program.loss_may_draw = seeding.save_state() != generators or any(map(is_random, operators))
+            program.written_by_trial = frozenset(attributes.save().differences(before))
+        program.heads = len(program.parts.trained)
         if "Custom" in operators:
             program.custom_ops = net.shippable_custom_ops(None)
+
+    def _made_up_loss(self, program: SymbolProgram, loss: Any, sample: Sample, known: Mapping[str, Any]) -> Any:
+        shapes = self._shapes(sample, known)[1]
+        batch = sample.batch.pick(np.arange(sample.batch_size) % sample.batch.rows)
+        dtype = "float64" if program.layout.gradient_dtype == "float64" else "float32"
+        made_up = np.random.RandomState(0)
+        outputs = [self.mode.convert(to_ndarray(made_up.uniform(0.1, 0.9, shape), dtype)) for shape in shapes]
+        for output in outputs:
+            output.attach_grad()
+        with mx.autograd.record(), unhybridized():
+            value = apply_loss(program, loss, outputs, batch)
+        mx.nd.waitall()
+        return value
 
     def _bucket(self, sample: Sample) -> tuple[Any, tuple[str, ...]]:
         if self._sym_gen is None or sample.batch.bucket is None:
@@ -349,20 +358,6 @@ class SymbolNet:
                 f"cannot initialise {tensor.name!r}: {gist(error)} If it is an input, name it in data_names or "
                 "label_names."
             ) from error
-
-    def _fixed_batch_reason(self, program: SymbolProgram, sample: Sample) -> str | None:
-        sample = _with_flat_labels(sample) if any(each.is_squeezed for each in program.inputs) else sample
-        symbol, names = self._bucket(sample)
-        held = {tensor.name: tensor.shape for tensor in program.layout.tensors}
-        for rows in (1, 2, 3, sample.batch_size + 1):
-            try:
-                _infer(symbol, dict(zip(names, sample.shapes(rows))) | held)
-            except mx.MXNetError as error:
-                return (
-                    f"the network takes batches of {sample.batch_size} rows but not of {rows}, so the batch size is "
-                    f"written into it ({gist(error)})"
-                )
-        return None
 
 
 def _with_flat_labels(sample: Sample) -> Sample:

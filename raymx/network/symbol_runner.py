@@ -4,24 +4,30 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 import numpy as np
 
+from raymx import shipping
 from raymx.batch import Batch, is_sparse
 from raymx.errors import InputError, gist, listing
+from raymx.messages import Halves
 from raymx.mxnet_private.arrays import Staged, to_ndarray
 from raymx.mxnet_private.executors import Passes
+from raymx.mxnet_private.shape_only import is_known
 from raymx.mxnet_private.stderr_filter import filtered_stderr
 from raymx.network import losses, rewrites
+from raymx.network.attributes import Attributes
 from raymx.network.batch_norm.party import backward_pass
 from raymx.network.binding import Binding
 from raymx.network.graph import Graph, scale_name
 from raymx.network.lookup import Lookup, sparse_capacity, uses_of
 from raymx.network.program import (
+    Counting,
     Device,
     GradientHooks,
+    Gradients,
     Outcome,
     PendingKeys,
     Predictor,
@@ -30,8 +36,8 @@ from raymx.network.program import (
     Runner,
     Weights,
 )
+from raymx.network.second_half import SecondHalf, keep_first_half
 from raymx.network.tables import KEEP_WHOLE, Fetch, fetch_from
-from raymx.plan.weighting import VALID
 
 MOST_EXECUTORS = 128
 
@@ -67,16 +73,14 @@ class SymbolProgram(Program):
             )
         graph = Graph(symbol)
         graph.store_densely(parameters)
-        if self.is_deterministic or self.has_sync_batch_norm:
-            graph.rewrite(rewrites.deterministic if self.is_deterministic else rewrites.without_barrier)
+        if self.has_sync_batch_norm:
+            graph.rewrite(rewrites.without_barrier)
         graph.output_labels(self.label_heads)
         return graph, names
 
-    def runner(
-        self, weights: Weights, gradient: np.ndarray, device: Device, *, copy: bool = False, beside: Any = None
-    ) -> Runner:
+    def runner(self, weights: Weights, gradient: np.ndarray, device: Device, *, copy: bool = False) -> Runner:
         with self.mode.active():
-            return SymbolRunner(self, weights, gradient, device, copy, beside)
+            return SymbolRunner(self, weights, gradient, device, copy)
 
     def predictor(
         self, values: Sequence[np.ndarray], device: Device, reading: Reading = "outputs", fetch: Fetch | None = None
@@ -164,11 +168,6 @@ class Bound:
                 slot.upload()
 
 
-def is_known(shape: Any) -> bool:
-    """Whether MXNet has inferred all of a shape. It has other marks for "unknown" in NumPy mode."""
-    return shape is not None and -1 not in shape if mx.is_np_shape() else bool(shape) and 0 not in shape
-
-
 def _zeros_for_the_rest(symbol: Any, given: dict[str, Any], place: Callable[[str], Any]) -> dict[str, Any]:
     """Arrays for the gradient scales, and for labels that a prediction does without."""
     names = symbol.list_arguments()
@@ -208,7 +207,6 @@ class Executors:
         values: dict[str, Any],
         gradients: dict[str, Any],
         fetch: Fetch,
-        first: Any = None,
     ) -> None:
         self.program = program
         self.device = device
@@ -216,7 +214,7 @@ class Executors:
         self.values = values
         self.gradients = gradients  # None for a table, whose executors each have their own.
         self.fetch = fetch
-        self.first = first  # Later training executors share its memory.
+        self.first: Any = None  # Later training executors share its memory.
         self.place = _placer(program, device)
         self._bound: OrderedDict[Hashable, Bound] = OrderedDict()
         self._sparse_inputs = [at for at, each in enumerate(program.inputs) if each.sparse and program.layout.tables]
@@ -262,27 +260,31 @@ class Executors:
         return self._bound[key]
 
 
-def apply_loss(program: Program, outputs: list[Any], batch: Batch) -> Any:
+def apply_loss(program: Program, loss: Any, outputs: list[Any], batch: Batch) -> Any:
     """The value of the loss function of a Symbol that has no loss layer."""
-    labels = [
-        program.mode.convert(to_ndarray(each.cast(array), each.dtype, outputs[0].context))
-        for each, array in zip(program.inputs, batch.arrays)
-        if each.is_label
-    ]
-    return program.loss(outputs[0] if len(outputs) == 1 else outputs, *labels)
+    labels = program.arguments(batch, outputs[0].context, are_labels=True)
+    return loss(outputs[0] if len(outputs) == 1 else outputs, *labels)
+
+
+def _own_loss(program: Program) -> tuple[Any, Attributes]:
+    """A copy of the loss function, and its attributes."""
+    loss = shipping.clone(program.loss, "the loss", shares_arrays=False)
+    attributes = Attributes(None, loss)
+    attributes.take_variables(program.variables)
+    return loss, attributes
+
+
+class _FirstHalf(NamedTuple):
+    bound: Bound
+    halves: Halves
+    bucket: Hashable
+    monitor: Any
 
 
 class SymbolRunner:
-    def __init__(
-        self,
-        program: SymbolProgram,
-        weights: Weights,
-        gradient: np.ndarray,
-        device: Device,
-        copy: bool,
-        beside: "SymbolRunner | None",
-    ) -> None:
-        self._program = program
+    def __init__(self, program: Any, weights: Weights, gradient: np.ndarray, device: Device, copy: bool) -> None:
+        self._program: SymbolProgram = program
+        self._loss, self.attributes = _own_loss(program)
         place = _placer(program, device)
         # BatchNorm overwrites gamma, and a CustomOp may overwrite anything.
         copy = copy or Graph(program.symbol).runs_python()
@@ -302,42 +304,48 @@ class SymbolRunner:
             gradients={names[key]: array for key, array in self._binding.gradients.items()}
             | dict.fromkeys(trained_tables),
             fetch=weights.fetch,
-            first=beside and beside._executors.first,
         )
         # Control flow and shapes that depend on values make `forward` wait. These operators have neither.
         self._never_waits = program.loss is None and program.sym_gen is None and Graph(program.symbol).is_row_by_row()
         self._is_direct = (self._never_waits or program.has_static_shapes) and not program.synchronised_ops
         self._begun: Bound | None = None
+        self._first_half: _FirstHalf | None = None
+        self._second_half: tuple[Hashable, SecondHalf] | None = None  # With the shapes that it is bound to.
 
     def refresh(self) -> None:
         self._begun = None
         self._binding.refresh()
 
-    def _bound(self, purpose: str, batch: Batch, scales: Sequence[float]) -> Bound:
-        """A loss layer gets a scale only if it needs one. The probe gives each one, so that one executor serves."""
-        program = self._program
-        is_each_scaled = program.is_deterministic and len(scales) > 1
-        scaled = tuple(head for head, scale in enumerate(scales) if scale != 1 or is_each_scaled)
+    def _bound(self, batch: Batch, scales: Sequence[float], monitor: Any = None, counted: Sequence[int] = ()) -> Bound:
+        """A loss layer gets a scale only if it needs one."""
+        scaled = tuple(head for head, scale in enumerate(scales) if scale != 1 or head in counted)
 
         def rewrite(graph: Graph) -> None:
-            if len(graph.heads) != len(program.heads):
+            if len(graph.heads) != self._program.heads:
                 raise InputError("every bucket must have the same loss layers as the default one")
+            graph.output_valid_counts(counted)
             for head in scaled:
-                graph.scale_gradient(head, self._executors.gradients)
+                graph.scale_gradient(head)
             graph.block_other_outputs()
 
-        if program.loss is not None:
-            return self._executors.loaded(purpose, batch)
-        return self._executors.loaded(purpose, batch, rewrite, scaled)
+        return self._loaded(batch, monitor, rewrite if self._loss is None else None, (scaled, counted))
+
+    def _loaded(self, batch: Batch, monitor: Any, rewrite: Callable[[Graph], None] | None, variant: Hashable) -> Bound:
+        bound = self._executors.loaded("monitor" if monitor else "train", batch, rewrite, variant if rewrite else ())
+        if monitor:
+            monitor.exes.clear()
+            monitor.install(bound.executor)
+            monitor.tic()
+        return bound
 
     def begin(self, batch: Batch, seed: int, scales: Sequence[float], late: PendingKeys) -> list[Callable[[], None]]:
         if not self._never_waits:
             return []
-        bound = self._bound("train", batch, scales)
+        bound = self._bound(batch, scales)
         with self._program.running(seed if bound.may_draw else None):
             openers = self._binding.refresh_as_they_come(late)
             try:
-                self._launch(bound, batch, scales)
+                self._launch(bound, batch, scales, None)
             except BaseException:
                 for opener in openers:  # Or every later wait would be for ever.
                     opener()
@@ -353,63 +361,106 @@ class SymbolRunner:
         scales: Sequence[float],
         monitor: Any = None,
         early: GradientHooks = (),
+        counting: Counting | None = None,
     ) -> Outcome:
         program = self._program
         begun = self._begun
         self._begun = None
-        bound = begun or self._bound("monitor" if monitor else "train", batch, scales)
-        if monitor:
-            monitor.exes.clear()
-            monitor.install(bound.executor)
-            monitor.tic()
+        counted = counting.heads if counting else ()
+        bound = begun or self._bound(batch, scales, monitor, counted)
         with program.running(seed if (bound.may_draw and not begun) or program.loss_may_draw else None):
-            parts = [] if begun else self._launch(bound, batch, scales)
-            sparse = self._binding.end_slice(share, bound.idle, early)
-            sparse |= {key: lookup.rows(program.layout.gradient_dtype) for key, lookup in bound.trained.items()}
-            lines = [(name, text) for _, name, text in monitor.toc() if not bound.is_cut(name)] if monitor else ()
+            parts = [] if begun else self._launch(bound, batch, scales, counting)
+            ended = self._end_slice(bound, share, monitor, early)
             arrays = bound.passes.outputs() if self._is_direct else [each.asnumpy() for each in bound.executor.outputs]
-            outputs, labels = program.split_outputs(arrays)
-            return Outcome(outputs, [part.asnumpy() for part in parts], labels, sparse, bound.idle, lines)
+            return self._outcome(ended, arrays[: len(arrays) - len(counted)], parts)
 
-    def _launch(self, bound: Bound, batch: Batch, scales: Sequence[float]) -> list[Any]:
+    def _outcome(self, ended: Outcome, arrays: Sequence[np.ndarray], parts: Sequence[Any]) -> Outcome:
+        outputs, labels = self._program.split_outputs(arrays)
+        return Outcome(outputs, [part.asnumpy() for part in parts], labels, *ended[3:])
+
+    def _end_slice(self, bound: Bound, share: float, monitor: Any, early: GradientHooks) -> Outcome:
+        sparse = self._binding.end_slice(share, bound.idle, early)
+        sparse |= {key: lookup.rows(self._program.layout.gradient_dtype) for key, lookup in bound.trained.items()}
+        lines = [(name, text) for _, name, text in monitor.toc() if not bound.is_cut(name)] if monitor else ()
+        return Outcome([], (), (), sparse, bound.idle, lines)
+
+    def _launch(self, bound: Bound, batch: Batch, scales: Sequence[float], counting: Counting | None) -> list[Any]:
         """Queues both passes. Returns the parts of the loss function's value, if there is one."""
         self._binding.begin_slice()
         for head, array in bound.scales.items():
             array[:] = scales[head]
-        if self._is_direct:
+        if self._is_direct and not counting:
             bound.passes.forward_and_backward()
             return []
-        bound.executor.forward(is_train=True)
-        if self._program.loss is not None:
+        outputs = bound.executor.forward(is_train=True)
+        if self._loss is not None:
             return self._backward_from_loss(bound.executor, batch, scales)
+        if counting:
+            counts = np.array([each.asnumpy().item() for each in outputs[-len(counting.heads) :]])
+            for head, own, total in zip(counting.heads, counts, counting.add_up(counts)):
+                bound.scales[head][:] = (own or 1) / (total or 1)  # As in MXNet, a count of 0 divides by 1.
         with backward_pass():
             bound.executor.backward()
         return []
 
-    def _backward_from_loss(self, executor: Any, batch: Batch, scales: Sequence[float]) -> list[Any]:
-        program = self._program
-        outputs = [program.mode.convert(output.copy()) for output in executor.outputs]
+    def _apply_loss(self, arrays: Sequence[Any], labels: Batch) -> tuple[list[Any], list[Any]]:
+        """The arrays with a gradient attached, and the parts of the loss function's value."""
+        outputs = list(map(self._program.mode.convert, arrays))
         for output in outputs:
             output.attach_grad()
         with mx.autograd.record():
-            parts = losses.as_list(apply_loss(program, outputs, batch))
-        scale = losses.backward([parts[place] for place in program.parts.trained], scales)
+            return outputs, losses.as_list(apply_loss(self._program, self._loss, outputs, labels))
+
+    def _backward_from_loss(self, executor: Any, batch: Batch, scales: Sequence[float]) -> list[Any]:
+        outputs, parts = self._apply_loss([each.copy() for each in executor.outputs], batch)
+        scale = losses.backward([parts[place] for place in self._program.parts.trained], scales)
         with backward_pass():
             executor.backward([output.grad.as_nd_ndarray() * scale for output in outputs])
         return parts
 
-    def count_valid(self, batch: Batch, seed: int) -> dict[int, float]:
-        """Its executor is bound with gradients too: without them, MXNet would keep the first weights it saw."""
-        heads = [head for head, each in enumerate(self._program.heads) if VALID in each.candidates]
-        bound = self._executors.loaded("count", batch, lambda graph: graph.output_valid_counts(heads))
+    # A pass in two halves.
+
+    def forward(self, batch: Batch, seed: int, halves: Halves, monitor: Any = None) -> list[np.ndarray]:
+        rewrite = partial(keep_first_half, entries=halves.entries, trained=self._executors.gradients)
+        bound = self._loaded(batch, monitor, rewrite if self._loss is None else None, halves.entries)
+        self._first_half = _FirstHalf(bound, halves, batch.bucket, monitor)
         with self._program.running(seed if bound.may_draw else None):
             self._binding.begin_slice()
-            counts = [output.asnumpy().item() for output in bound.executor.forward(is_train=True)]
-            mx.nd.waitall()
-        return dict(zip(heads, counts))
+            return [each.asnumpy() for each in bound.executor.forward(is_train=True)]
 
-    def python_state(self) -> None:
-        return None
+    def loss(self, joined: Sequence[np.ndarray], labels: Batch, seed: int) -> tuple[Gradients, Outcome]:
+        assert self._first_half
+        program = self._program
+        ctx = self._executors.device.ctx
+        if self._loss is not None:
+            with program.running(seed if program.loss_may_draw else None):
+                outputs, parts = self._apply_loss([to_ndarray(each, ctx=ctx) for each in joined], labels)
+                gradients = losses.gradients_of(outputs, [parts[place] for place in program.parts.trained])
+                return gradients, self._outcome(Outcome([]), joined, parts)
+        _, halves, bucket, _ = self._first_half
+        key = (bucket, halves.entries, *(each.shape for each in joined))
+        if self._second_half is None or self._second_half[0] != key:
+            with program.mode.active():
+                graph = program.graph(bucket)[0]
+                self._second_half = (key, SecondHalf(graph, halves.entries, self._executors.gradients, joined, ctx))
+        second_half = self._second_half[1]
+        with program.running(seed if second_half.may_draw else None):
+            arrays, gradients = second_half.run(joined)
+        return gradients, self._outcome(Outcome([]), arrays, ())
+
+    def backward(self, gradients: Gradients, seed: int, share: float) -> Outcome:
+        assert self._first_half
+        bound, _, _, monitor = self._first_half
+        with self._program.running(None):
+            heads = [
+                mx.nd.zeros(output.shape, output.context, output.dtype)
+                if each is None
+                else to_ndarray(each, ctx=output.context)
+                for output, each in zip(bound.executor.outputs, gradients)
+            ]
+            with backward_pass():
+                bound.executor.backward(heads)
+            return self._end_slice(bound, share, monitor, ())
 
 
 class SymbolPredictor:
@@ -417,6 +468,7 @@ class SymbolPredictor:
         self, program: SymbolProgram, values: Sequence[np.ndarray], device: Device, reading: Reading, fetch: Fetch
     ) -> None:
         self._program = program
+        self._loss = _own_loss(program)[0]
         self._reads_loss = reading != "outputs" and program.loss is not None
         place = _placer(program, device)
         whole = [(tensor.name, value) for tensor, value in zip(program.layout.tensors, values) if not tensor.is_table]
@@ -428,7 +480,11 @@ class SymbolPredictor:
         bound = self._executors.loaded("predict", batch)
         with program.running(seed if bound.may_draw or program.loss_may_draw else None):
             arrays = bound.executor.forward(is_train=False)
-            value = apply_loss(program, list(map(program.mode.convert, arrays)), batch) if self._reads_loss else None
+            value = (
+                apply_loss(program, self._loss, list(map(program.mode.convert, arrays)), batch)
+                if self._reads_loss
+                else None
+            )
             outputs, labels = program.split_outputs([array.asnumpy() for array in arrays])
             outcome = Outcome(outputs, [part.asnumpy() for part in losses.as_list(value)], labels)
             mx.nd.waitall()

@@ -5,23 +5,26 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mxnet as mx
+import numpy as np
 
-from raymx.batch import Input, Sample
+from raymx.batch import Sample
 from raymx.errors import InputError, RaymxError, gist
 from raymx.mxnet_private import internals
-from raymx.mxnet_private.numpy_mode import NumpyMode
 from raymx.network import losses, rewrites
+from raymx.network.attributes import Attributes
 from raymx.network.block_lookup import BlockLookups
-from raymx.network.block_runner import as_arguments, call_block, call_loss
+from raymx.network.block_runner import call_block, call_loss
 from raymx.network.interception import rewritten, unhybridized
 from raymx.network.losses import LossParts, as_list
+from raymx.network.program import Program
 
-_ROWS = (2, 6)  # The second is for code that needs more, such as a loss over triplets.
+_FEW_ROWS = (2, 6)  # The second is for code that needs more, such as a loss over triplets. A whole batch comes last.
 
 
 class Tried(NamedTuple):
     outputs: list[Any]
     label_shapes: list[tuple[int, ...]]
+    rows: int
     parts: LossParts | None  # None if the loss was not asked for.
 
     @property
@@ -31,16 +34,17 @@ class Tried(NamedTuple):
 
 class Trial:
     def __init__(
-        self, block: Any, loss: Any, inputs: Sequence[Input], sample: Sample, lookups: BlockLookups, *, is_for_gpu: bool
+        self, block: Any, loss: Any, program: Program, sample: Sample, lookups: BlockLookups, *, is_for_gpu: bool
     ) -> None:
         self.operators: set[str] = set()  # Those that have been called.
+        self.attributes = Attributes(block, loss)
         self._block = block
         self._loss = loss
-        self._inputs = inputs
+        self._program = program
         self._sample = sample
         self._lookups = lookups
         self._is_for_gpu = is_for_gpu
-        self._rows: Sequence[int] = _ROWS
+        self._rows: Sequence[int] = sorted({*(min(rows, sample.batch.rows) for rows in _FEW_ROWS), sample.batch_size})
 
     def run(self, *, training: bool, with_loss: bool, with_labels: bool = True, as_it_is: bool = False) -> Tried:
         """One pass, which finishes deferred initialisation. Unless `as_it_is`, it changes no statistics."""
@@ -51,13 +55,14 @@ class Trial:
             return rewrite(op, attrs)
 
         errors = []
-        for rows in self._rows:
+        for place, rows in enumerate(self._rows):
             internals.forget_graphs(self._block)
             internals.forget_graphs(self._loss)
             try:
                 with rewritten(noting), self._lookups.active():
                     tried = self._pass(rows, training, with_loss, with_labels)
-                    if tried.parts and len(tried.parts.names) > 1:
+                    has_several = self._loss is None and training and len(tried.outputs) > 1
+                    if tried.parts and (has_several or len(tried.parts.names) > 1):
                         with unhybridized():
                             tried = self._pass(rows, training, with_loss, with_labels)
             except RaymxError:
@@ -67,13 +72,15 @@ class Trial:
                 with contextlib.suppress(mx.MXNetError):  # The engine would raise it again in the next wait.
                     mx.nd.waitall()
             else:
-                self._rows = _ROWS[_ROWS.index(rows) :]
+                self._rows = self._rows[place:]
                 return tried
         raise self._refusal(errors[-1]) from errors[-1]
 
     def _pass(self, rows: int, training: bool, with_loss: bool, with_labels: bool) -> Tried:
-        batch = self._sample.batch.pick(slice(0, rows))
-        data, labels = as_arguments(self._inputs, batch, NumpyMode.current(), mx.cpu())
+        batch = self._sample.batch.pick(np.arange(rows) % self._sample.batch.rows)
+        data = self._program.arguments(batch, mx.cpu(), are_labels=False)
+        labels = self._program.arguments(batch, mx.cpu(), are_labels=True)
+        self._lookups.begin_pass()
         with mx.autograd.record() if training else contextlib.nullcontext():
             outputs = call_block(self._block, self._loss, data, labels if with_labels else [])
         self._wait(outputs)
@@ -86,7 +93,7 @@ class Trial:
                 value = call_loss(self._loss, outputs, labels)
             self._wait(value)
             parts = losses.find_parts(value)
-        return Tried(as_list(outputs), [label.shape for label in labels], parts)
+        return Tried(as_list(outputs), [label.shape for label in labels], rows, parts)
 
     def _wait(self, outputs: Any) -> None:
         """Raises what the pass has raised, unless the network is for a GPU.
@@ -105,10 +112,7 @@ class Trial:
 
     def _refusal(self, error: Exception) -> InputError:
         sample = self._sample
-        shapes = dict(zip(sample.names, sample.shapes(min(_ROWS[-1], sample.batch.rows))))
+        shapes = dict(zip(sample.names, sample.shapes(sample.batch_size)))
         is_own_loss = self._loss is None and bool(sample.label_names)
         hint = " Without loss=, the Block is given the labels too, and must return the loss." * is_own_loss
-        return InputError(
-            f"the Block or its loss fails on a few rows of the data, {shapes}: {gist(error)}.{hint} It must take any "
-            "number of rows."
-        )
+        return InputError(f"the Block or its loss fails on a batch of the data, {shapes}: {gist(error)}.{hint}")

@@ -6,8 +6,9 @@ import inspect
 import io
 import itertools
 import math
+import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
 
@@ -15,6 +16,7 @@ import mxnet as mx
 
 from raymx import nesting
 from raymx.errors import InputError, gist, suggest
+from raymx.mxnet_private import internals
 from raymx.network.program import Program
 from raymx.optim import spec
 from raymx.optim.rows import row_state
@@ -28,6 +30,8 @@ _PER_TENSOR = {"SGD", "ccSGD", "NAG", "Adam", "AdaGrad", "RMSProp", "Signum", "F
 _PER_TENSOR |= {"Ftrl", "Adamax", "GroupAdaGrad", "Test"}
 _BY_NORM = {"LAMB"}  # Of those, the ones that scale a step by the whole tensor's norm.
 _NOT_SETTINGS = {"idx2name", "sym_info", "param_dict", "num_update", "aggregate_num", "allow_np_array"}
+_NOT_CHANGEABLE = _NOT_SETTINGS | {"lr", "rescale_grad", *internals.OPTIMIZER_COUNTS}
+_SCHEDULER = "lr_scheduler"
 
 
 def _is_mxnets(optimizer: Any) -> bool:
@@ -127,30 +131,55 @@ class Schedule:
         self._chosen: float | None = None
         self._scheduler = copy.deepcopy(self._pristine)
         self._rates: deque[float] = deque()  # The scheduler's, from the next update on, as far as it was asked.
+        self._lock = threading.RLock()  # Any thread may ask for the rate.
         self.updates = 0
+        self.is_loss_a_mean: bool | None = None  # None until a run has found out.
 
     def count_update(self) -> None:
-        self.updates += 1
-        if self._rates:
-            self._rates.popleft()
+        with self._lock:
+            self.updates += 1
+            if self._rates:
+                self._rates.popleft()
 
     def move_to(self, updates: int, chosen: float | None) -> None:
         """Stand where a run stood after `updates` updates. A scheduler may keep state, so it is walked there."""
-        self.updates = updates
-        self._chosen = None
-        self._rates.clear()
-        self._scheduler = copy.deepcopy(self._pristine)
-        for update in range(1, updates + 1) if self._scheduler else ():
-            self._scheduler(self.optimizer.begin_num_update + update)
-        if chosen is not None:
-            self.learning_rate = chosen
+        with self._lock:
+            self.updates = updates
+            self._chosen = None
+            self._rates.clear()
+            self._scheduler = copy.deepcopy(self._pristine)
+            for update in range(1, updates + 1) if self._scheduler else ():
+                self._scheduler(self.optimizer.begin_num_update + update)
+            if chosen is not None:
+                self.learning_rate = chosen
+
+    def changeable_settings(self) -> dict[str, Any]:
+        """Those of the user's optimizer that do not hold at once when they are changed, as its rate does."""
+        scheduler = self.optimizer.lr_scheduler
+        settings = {name: value for name, value in vars(self.optimizer).items() if name not in _NOT_CHANGEABLE}
+        fields = {f"{_SCHEDULER}.{name}": value for name, value in getattr(scheduler, "__dict__", {}).items()}
+        return settings | fields | {_SCHEDULER: type(scheduler) if fields else scheduler}
+
+    def change_setting(self, name: str, value: Any) -> None:
+        if name.startswith(f"{_SCHEDULER}."):
+            setattr(self.optimizer.lr_scheduler, name.partition(".")[2], value)
+        elif name != _SCHEDULER or value is None:
+            setattr(self.optimizer, name, value)
+
+    def follow_scheduler(self, changed: Collection[str]) -> None:
+        """If these settings are its scheduler's, the rates from now on are what it would have given all along."""
+        if any(name.startswith(_SCHEDULER) for name in changed):
+            with self._lock:
+                self._pristine = copy.deepcopy(self.optimizer.lr_scheduler)
+                self.move_to(self.updates, None if _SCHEDULER in changed else self.chosen)
 
     @property
     def chosen(self) -> float | None:
         """The rate that the user has set since the start, if any. It replaces the scheduler."""
-        if self.optimizer.lr != self._seen_lr:
-            self.learning_rate = self.optimizer.lr
-        return self._chosen
+        with self._lock:
+            if self.optimizer.lr != self._seen_lr:
+                self.learning_rate = self.optimizer.lr
+            return self._chosen
 
     @property
     def learning_rate(self) -> float:
@@ -159,24 +188,26 @@ class Schedule:
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
-        self.optimizer.lr = _checked_rate(rate)
-        self._seen_lr = self.optimizer.lr
-        self._chosen = self.optimizer.lr
+        with self._lock:
+            self.optimizer.lr = _checked_rate(rate)
+            self._seen_lr = self.optimizer.lr
+            self._chosen = self.optimizer.lr
 
     def next_rates(self, count: int) -> list[float]:
         """A scheduler may keep state, so it is asked for each update once, and in order."""
-        if (chosen := self.chosen) is not None or not self._scheduler:
-            return [float(self._given_lr) if chosen is None else chosen] * count
-        first = self.optimizer.begin_num_update + self.updates + 1
-        self._rates.extend([float(self._scheduler(first + ahead)) for ahead in range(len(self._rates), count)])
-        return list(itertools.islice(self._rates, count))
+        with self._lock:
+            if (chosen := self.chosen) is not None or not self._scheduler:
+                return [float(self._given_lr) if chosen is None else chosen] * count
+            first = self.optimizer.begin_num_update + self.updates + 1
+            self._rates.extend([float(self._scheduler(first + ahead)) for ahead in range(len(self._rates), count)])
+            return list(itertools.islice(self._rates, count))
 
     def rescale(self, rows: int, *, gluon: bool) -> float:
-        return float(self.optimizer.rescale_grad) / (
-            rows if self.divides_by_rows(gluon=gluon) else self.normalize_by or 1
-        )
+        divides = self.divides_by_rows(gluon=gluon) and not self.is_loss_a_mean
+        return float(self.optimizer.rescale_grad) / (rows if divides else self.normalize_by or 1)
 
     def divides_by_rows(self, *, gluon: bool) -> bool:
+        """Unless the loss is a mean."""
         is_usual = gluon or (self._name is not None and "rescale_grad" not in self._params)
         return is_usual and self.normalize_by is None
 

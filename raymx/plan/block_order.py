@@ -1,4 +1,4 @@
-"""Which rows of a stream of blocks make up each batch. It follows from the blocks' sizes and the seed."""
+"""Which rows of a stream of blocks make up each batch. It follows from the seed and the sizes that it is given."""
 
 from collections.abc import Iterable, Iterator
 
@@ -18,6 +18,12 @@ def batches_in_order(sizes: Iterable[int], batch_size: int) -> Iterator[np.ndarr
             start += batch_size
     if start < total:
         yield np.arange(start, total)
+
+
+def evenly(sizes: Iterable[int], size: int) -> Iterator[int]:
+    """The same rows in pieces of one size. Ray Data cuts its blocks by the cluster's CPUs, which must not matter."""
+    for piece in batches_in_order(sizes, size):
+        yield len(piece)
 
 
 def shuffled_batches(sizes: Iterable[int], batch_size: int, seed: int) -> Iterator[np.ndarray]:

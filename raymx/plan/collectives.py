@@ -68,6 +68,10 @@ def results(calls: Mapping[int, Collective], arrays: Mapping[int, Arrays]) -> di
             return dict.fromkeys(members, [np.concatenate(each) for each in by_tensor])  # noqa: RUF024
         case "allgather_object":
             return dict.fromkeys(members, by_tensor[0])
+        case "gather":
+            return dict.fromkeys(members, ()) | {members[0]: by_tensor[0]}
+        case "scatter":
+            return {member: [array] for member, array in zip(members, arrays[members[0]])}
         case "broadcast" | "broadcast_object":
             root = call.settings["root_rank"]
             return {member: () if member == root else arrays[root] for member in members}

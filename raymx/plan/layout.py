@@ -27,6 +27,7 @@ class Tensor:
     kind: Kind
     saved_as: Literal["arg", "aux"] = "arg"
     is_table: bool = False  # It is cut into stripes, and lies in no flat buffer. Passes fetch the rows that they use.
+    is_frozen: bool = False  # It has been trained, and gets no gradient for now. Its optimizer state is kept.
 
     @property
     def size(self) -> int:

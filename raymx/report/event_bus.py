@@ -33,6 +33,8 @@ class EventBus:
         self._listeners: list[Callable[[events.Event], Any]] = []
         self.events: list[events.Event] = []  # All but the steps, whose number has no bound.
         self.wants_stop = False
+        self.calls = 0  # Counts the times that callbacks have run.
+        self._notices: list[str] = []
         self._verbose = verbose
         self._is_training = False
         if verbose and logger.level == logging.NOTSET:
@@ -57,7 +59,13 @@ class EventBus:
     def add_listener(self, listener: Callable[[events.Event], Any], *, is_first: bool = False) -> None:
         self._listeners.insert(0 if is_first else len(self._listeners), listener)
 
+    def note(self, text: str) -> None:
+        """For code that callbacks must not interrupt. The Notice comes before the next event."""
+        self._notices.append(text)
+
     def emit(self, event: events.Event) -> None:
+        while self._notices and not isinstance(event, events.Notice):
+            self.emit(events.Notice(step=event.step, text=self._notices.pop(0)))
         if not isinstance(event, events.StepDone):
             if isinstance(event, events.FitStarted | events.FitEnded):
                 self._is_training = isinstance(event, events.FitStarted)
@@ -74,6 +82,7 @@ class EventBus:
 
     def call(self, callbacks: Iterable[Callable[..., Any]], *arguments: Any) -> None:
         """One that returns False stops training; the others are still called."""
+        self.calls += 1
         with self._around_callbacks():
             for callback in callbacks:
                 answer = callback(*arguments)

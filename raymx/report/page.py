@@ -15,6 +15,7 @@ from raymx.report.journal import read_journal
 Record = dict[str, Any]
 _PHASES = ("compute", "data", "waiting", "wire", "update")
 _NOTABLE = {
+    "Notice",
     "MemberLost",
     "MemberLeft",
     "Waiting",

@@ -1,6 +1,6 @@
 """Cuts batches into slices and assigns those to workers, as the settings and the members change."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from raymx.plan import balance
 from raymx.plan.slices import assign_slices, cut_batch
@@ -10,31 +10,29 @@ from raymx.settings import Workers
 
 
 class SliceAssigner:
-    def __init__(self, settings: Workers) -> None:
+    """The slices are fixed at the first step, so that the bits do not depend on which workers there are later."""
+
+    def __init__(self, settings: Workers, tell: Callable[[str], None]) -> None:
+        """`tell` is given a line for the log when the slices change."""
         self.rows: dict[str, int] = {}  # By worker, its rows in the last step that was sent out.
         self._settings = settings
-        self._slices_of_range = 0  # Where the count of workers is a range.
-        self._kept: list[float] | None = None
+        self._tell = tell
+        self._fixed: list[float] = []  # Their relative sizes.
         self._speeds: dict[str, float] = {}
         self._seconds_per_row: dict[str, list[float]] = {}
         self._workers: Sequence[Member] = ()
 
     def resize(self, settings: Workers) -> None:
         self._settings = settings
-        self._slices_of_range = 0
-        self._kept = None
 
-    def keep(self, sizes: Sequence[float] | None) -> None:
-        """Goes on with a checkpoint's slices, unless others are asked for or there are more workers than slices."""
-        self._kept = list(sizes) if sizes and not (self._settings.slices or self._settings.work_load_list) else None
+    def keep(self, sizes: Sequence[float]) -> None:
+        """Goes on with a checkpoint's slices, unless others are asked for."""
+        if not (self._settings.slices or self._settings.work_load_list):
+            self._fixed = list(sizes)
 
-    def use_workers(self, workers: Sequence[Member], coming: int) -> None:
-        """A range is cut anew as it grows or shrinks, but not for a worker whose replacement is on its way."""
+    def use_workers(self, workers: Sequence[Member]) -> None:
         self._workers = workers
         self._seconds_per_row = {}
-        self._slices_of_range = max(len(workers), min(self._slices_of_range, len(workers) + coming))
-        if self._kept and len(workers) > len(self._kept):
-            self._kept = None
 
     @property
     def follows_speed(self) -> bool:
@@ -48,29 +46,47 @@ class SliceAssigner:
 
     @property
     def sizes(self) -> list[float]:
-        """The relative size of each slice."""
+        """The relative size of each slice. There are none before the first step."""
+        if self._settings.slices:
+            return [1.0] * self._settings.slices
+        return self._loads() if self.follows_speed else self._fixed
+
+    def _grow_slices(self) -> None:
         settings = self._settings
-        if settings.slices or self._kept:
-            return self._kept or [1.0] * (settings.slices or 1)
-        if settings.work_load_list == "auto" or (settings.work_load_list and isinstance(settings.count, tuple)):
-            return self._loads()
-        if settings.work_load_list:
-            return [float(load) for load in settings.work_load_list]
-        return [1.0] * (settings.count if isinstance(settings.count, int) else self._slices_of_range)
+        before = len(self._fixed)
+        if isinstance(settings.count, int) and not self.follows_speed:
+            self._fixed = [float(load) for load in settings.work_load_list or [1.0] * settings.count]
+        else:
+            self._fixed = self._loads()
+        if before and not (settings.slices or self.follows_speed):
+            self._tell(
+                f"the run has grown past its {before} slice(s), so each batch now has {len(self._fixed)}, and rounds "
+                "otherwise. Workers(slices=...) fixes their number"
+            )
 
     def cut(self, rows: int, *, alone: bool) -> list[range]:
         """The rows of each slice, for all the workers or for one `alone`."""
-        return cut_batch(rows, [1.0] * (self._settings.slices or 1) if alone else self.sizes)
+        if alone:
+            return cut_batch(rows, [1.0] * (self._settings.slices or 1))
+        if len(self._workers) > len(self._fixed):
+            self._grow_slices()
+        return cut_batch(rows, self.sizes)
 
     def assign(self, row_ranges: Sequence[range], alone: Member | None) -> dict[str, range]:
         """By worker, the places of its slices. Workers that get none are left out."""
         if alone:
             self.rows[alone.name] = row_ranges[-1].stop
             return {alone.name: range(len(row_ranges))}
-        loads = self._loads() if self._settings.slices else [1.0] * len(self._workers)
-        places = {worker.name: run for worker, run in zip(self._workers, assign_slices(len(row_ranges), loads)) if run}
+        places = self.assign_to(self._workers, row_ranges, self._loads() if self._settings.slices else None)
         self.rows = {name: row_ranges[run[-1]].stop - row_ranges[run[0]].start for name, run in places.items()}
         return places
+
+    @staticmethod
+    def assign_to(
+        workers: Sequence[Member], row_ranges: Sequence[range], loads: Sequence[float] | None = None
+    ) -> dict[str, range]:
+        runs = assign_slices(len(row_ranges), loads or [1.0] * len(workers))
+        return {worker.name: run for worker, run in zip(workers, runs) if run}
 
     def observe(self, attempt: Attempt) -> None:
         """Measures the workers' speeds, for work_load_list="auto"."""

@@ -52,15 +52,8 @@ class Coordinator:
         self.assigner = assigner
         self.step = first.step  # Steps committed.
         self.pending: list[Work] = []  # Submitted, and not yet committed.
-        # Workers that take turns on one thread cannot wait for each other. The bits are the same on one.
-        uses_one_worker = membership.fleet.shares_process and bool(job.worker.program.synchronised_ops)
-        self.dispatcher = Dispatcher(
-            membership,
-            assigner,
-            job.seed,
-            uses_one_worker=uses_one_worker,
-            wants_outputs=job.worker.meter is None or job.worker.meter.wants_outputs,
-        )
+        self.state = job.python_state  # The Python state that the last committed pass has left. See Train.
+        self.dispatcher = Dispatcher(membership, assigner, job)
         self.recovery_log = RecoveryLog(membership, first)
         self._granting = Granting(membership)
         handlers: dict[type, Callable[[Any, Packet], None]] = {
@@ -74,9 +67,8 @@ class Coordinator:
             m.Serving: self._on_serving,
             m.StripesHeld: self._on_serving,
         }
-        self.waiter = Waiter(membership, handlers, self._report_wait)
+        self.waiter = Waiter(membership, handlers, self._report_wait, self.dispatcher.back_up_late_workers)
         self._emit = emit
-        self._job = job
         self._gives_up = gives_up
         self._holders = Holders()  # The servers that hold the state, or are taking it up.
         self._givers = Holders()  # The last that are known to have taken up all their stripes.
@@ -84,6 +76,20 @@ class Coordinator:
         self._answers = 0  # To this generation's Serve.
         self._replayed = 0
         membership.load(job.server, job.worker)
+
+    @property
+    def _job(self) -> Job:
+        return self.dispatcher.job
+
+    def change_job(self, job: Job, snapshot: Snapshot) -> None:
+        """Goes on from `snapshot`, which is of the last commit, with another job. Pending work is kept."""
+        self.dispatcher.job = job
+        self.dispatcher.forget_all()
+        self.recovery_log.start_from(snapshot)
+        self.state = job.python_state
+        self._holders = Holders()
+        self._givers = Holders()
+        self.membership.load(job.server, job.worker)
 
     def close(self) -> None:
         self.membership.unload()
@@ -110,7 +116,7 @@ class Coordinator:
 
     def _dispatch_pending(self) -> None:
         if self._is_steady and not all(work in self.dispatcher.attempts for work in self.pending):
-            self.dispatcher.train_all(self.pending, self.step, is_async=self._job.worker.is_async)
+            self.dispatcher.train_all(self.pending, self.step, self.state)
 
     def gather(self, gives_up: Callable[[], bool]) -> Attempt:
         """Returns whichever attempt at pending work is complete first. Commit it before anything else."""
@@ -125,16 +131,23 @@ class Coordinator:
 
         return self.despite_losses(once, doing)
 
-    def revise(self, attempt: Attempt, work: Work) -> None:
-        """If the probe has changed how slices are weighted, discards the attempt, so that `gather` computes `work`."""
-        if work.computed_as != attempt.work.computed_as and len(attempt.cut.row_ranges) > 1:
-            self.pending[self.pending.index(attempt.work)] = work
-            self.membership.end_generation()  # A new one clears what the servers hold of the attempt.
+    def revise(self, attempt: Attempt, work: Work) -> bool:
+        """Whether `work` is to be computed otherwise than this attempt was. If so, `gather` does that next."""
+        assert attempt.recipe
+        slice_ranges, split, _ = attempt.recipe
+        is_same = work.whole_batch == attempt.work.whole_batch and self._job.split_for(work, slice_ranges) == split
+        if len(slice_ranges) == 1 or is_same:
+            return False
+        self.pending[self.pending.index(attempt.work)] = work
+        self.membership.end_generation()  # A new one clears what the servers hold of the attempt.
+        return True
 
     def commit(self, attempt: Attempt, learning_rate: float, rescale: float) -> None:
+        assert attempt.recipe
         self.pending.remove(attempt.work)
-        self.recovery_log.record(LoggedStep(attempt.work, attempt.cut.row_ranges, learning_rate, rescale))
+        self.recovery_log.record(LoggedStep(attempt.work, attempt.recipe, learning_rate, rescale))
         self.step += 1
+        self.state = attempt.state
         self._apply(attempt, learning_rate, rescale)
         self.membership.note_progress()
         self.assigner.observe(attempt)
@@ -154,32 +167,38 @@ class Coordinator:
             send(server.name, commit)
         self.recovery_log.request_if_due(self._held_step, self._holders)
 
-    @property
-    def can_grant(self) -> bool:
-        """Several servers would have to agree on each step, and so would gain little."""
+    def can_grant(self, like: Attempt) -> bool:
+        """Of steps like that one. Several servers would have to agree on each, and so would gain little."""
+        assert like.recipe
         job = self._job
         is_plain = not (
             job.worker.is_async or job.worker.compression or job.server.clips or self.assigner.follows_speed
         )
-        is_alone = len(self._holders.servers) == 1 and not job.worker.program.synchronised_ops
+        needs_driver = (
+            like.shapes or job.worker.program.keeps_state or (job.worker.meter and job.worker.meter.wants_outputs)
+        )
+        is_alone = len(self._holders.servers) == 1 and not like.recipe.split.is_together and not needs_driver
         return is_plain and is_alone and self._is_steady and not self.dispatcher.is_busy
 
     def grant(
-        self, works: Sequence[Work], like: Attempt, rates: Sequence[float], rescale: float, gives_up: Callable[[], bool]
+        self, works: Sequence[Work], rates: Sequence[float], rescale: float, gives_up: Callable[[], bool]
     ) -> tuple[Sequence[Attempt], RaymxError | None]:
-        """Has the server run these steps by itself, while their counts are `like` that one's.
+        """Has the server run these steps by itself.
 
         Returns those that are now committed, and any member's error.
         """
         try:
             sent = self.dispatcher.train_granted(works, self.step)
-            attempts, error = self._granting.run(self.waiter, sent, like, rates, rescale, gives_up)
+            attempts, error = self._granting.run(
+                self.waiter, sent, rates, rescale, lambda: gives_up() or bool(self.dispatcher.late_workers(sent[-1]))
+            )
         except BaseException:  # Nobody knows how far the server has come.
             self._holders = Holders()
             self.membership.end_generation()
             raise
         for attempt, rate in zip(attempts, rates):
-            self.recovery_log.record(LoggedStep(attempt.work, attempt.cut.row_ranges, rate, rescale))
+            assert attempt.recipe
+            self.recovery_log.record(LoggedStep(attempt.work, attempt.recipe, rate, rescale))
         self.step += len(attempts)
         self._held_step = self.step
         if attempts:
@@ -291,7 +310,7 @@ class Coordinator:
         for worker in generation.workers:
             (home,) = _peers([generation.homes[worker.name]])
             membership.net.send(worker.name, m.Attach(generation.number, home, travelling, peers[0], *tables))
-        self.assigner.use_workers(generation.workers, len(membership.starting("worker")))
+        self.assigner.use_workers(generation.workers)
 
     def _send_serves(self, generation: Generation, count: int, snapshot: Snapshot | None, givers: list[Member]) -> None:
         """A giver that is leaving gets one too, with no share."""
@@ -311,7 +330,7 @@ class Coordinator:
         self._answers += message.generation == self.membership.generation.number
 
     def _replay(self, logged: LoggedStep) -> None:
-        self.dispatcher.train(logged.work, self._held_step, logged.row_ranges)
+        self.dispatcher.train(logged.work, self._held_step, logged.recipe)
         attempt = self.await_attempt(logged.work, f"the replay of step {self._held_step + 1}")
         self._apply(attempt, logged.learning_rate, logged.rescale)
         self._replayed += 1
@@ -351,6 +370,10 @@ class Coordinator:
             else:
                 self.despite_losses(lambda: None, f"step {self.step}")
         return self.recovery_log.latest
+
+    def state_after(self, step: int) -> bytes:
+        """The Python state that goes with a snapshot."""
+        return self.state if step == self.step else self.recovery_log.step_after(step).recipe.state
 
     def salvage(self) -> Snapshot:
         """The newest state that can be had without replaying or waiting for members."""

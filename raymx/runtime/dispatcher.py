@@ -2,33 +2,39 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-
-import numpy as np
+from typing import NamedTuple
 
 from raymx import messages as m
-from raymx.plan import weighting
 from raymx.runtime.assigner import SliceAssigner
+from raymx.runtime.backups import Lateness
 from raymx.runtime.cut import Cut, placed
 from raymx.runtime.generation import Member
+from raymx.runtime.job import Job
 from raymx.runtime.membership import Membership
-from raymx.runtime.work import Attempt, Work
+from raymx.runtime.work import Attempt, Recipe, Work
 from raymx.wire.packet import Packet
 
 OrderHeader = tuple[int, int, int, int | None, int, list[m.Slice]]  # The fields that every Order begins with.
 LEAST_DELEGATED = 16  # The workers of a step, from which on it pays to reach them through their homes.
 
 
+class _Race(NamedTuple):
+    """The attempts at one work. There are several if a worker was late, and the first to be complete counts."""
+
+    attempts: list[Attempt]
+    send_again: Callable[[Sequence[Member]], Attempt]  # To these workers.
+    began_s: float
+
+
 class Dispatcher:
-    def __init__(
-        self, membership: Membership, assigner: SliceAssigner, seed: int, *, uses_one_worker: bool, wants_outputs: bool
-    ) -> None:
-        self.attempts: dict[Work, Attempt] = {}  # Those of this generation.
+    def __init__(self, membership: Membership, assigner: SliceAssigner, job: Job) -> None:
+        self.attempts: dict[Work, Attempt] = {}  # Of this generation: for each work the first, or the one that has won.
+        self.job = job
+        self._races: dict[Work, _Race] = {}
         self._by_ticket: dict[int, Attempt] = {}
         self._membership = membership
         self._assigner = assigner
-        self._seed = seed
-        self._uses_one_worker = uses_one_worker
-        self._wants_outputs = wants_outputs
+        self._lateness = Lateness()
         self._last_cut: tuple[object, Cut] | None = None  # After all that it follows from.
 
     @property
@@ -42,91 +48,120 @@ class Dispatcher:
         return None
 
     def forget(self, work: Work) -> None:
-        if attempt := self.attempts.pop(work, None):
-            del self._by_ticket[attempt.ticket]
+        """A worker that a backup has overtaken is replaced now."""
+        if not (winner := self.attempts.pop(work, None)):
+            return
+        attempts = self._races.pop(work).attempts
+        for attempt in attempts:
+            self._by_ticket.pop(attempt.ticket, None)
+        if len(attempts) > 1:
+            membership = self._membership
+            membership.end_generation()  # A new one clears what is left of the others.
+            for attempt in attempts[: attempts.index(winner)]:
+                for worker in filter(membership.is_alive, self.late_workers(attempt)):
+                    where = f"{worker.beat.busy_s:.0f} s at {worker.beat.where}"
+                    membership.lose(worker, f"it hung for {where}, and another worker has done its work")
 
     def forget_all(self) -> None:
         self.attempts.clear()
+        self._races.clear()
         self._by_ticket.clear()
 
-    def train_all(self, works: Sequence[Work], step: int, *, is_async: bool) -> None:
+    # Training.
+
+    def _recipe(self, work: Work, state: bytes, *, alone: bool) -> Recipe:
+        row_ranges = self._assigner.cut(work.rows, alone=alone)
+        return Recipe(row_ranges, self.job.split_for(work, row_ranges), state)
+
+    def train_all(self, works: Sequence[Work], step: int, state: bytes) -> None:
         """Sends out those that are not under way. In async mode each goes whole to a worker that is free."""
         waiting = [work for work in works if work not in self.attempts]
-        if not is_async:
+        if not self.job.worker.is_async:
             for work in waiting:
-                self.train(work, step, self._assigner.cut(work.rows, alone=False))
+                self.train(work, step, self._recipe(work, state, alone=False))
             return
         busy = {name for work in works if work in self.attempts for name in self.attempts[work].cut.assignments}
         free = deque(worker for worker in self._membership.generation.workers if worker.name not in busy)
         for work in waiting[: len(free)]:
-            self.train(work, step, self._assigner.cut(work.rows, alone=True), free.popleft())
+            self.train(work, step, self._recipe(work, state, alone=True), free.popleft())
 
-    def train(self, work: Work, step: int, row_ranges: list[range], alone: Member | None = None) -> None:
-        """Has the gradient computed on the weights after `step`. Some losses first need their labels counted."""
-        if self._uses_one_worker and not alone:
+    def train(self, work: Work, step: int, recipe: Recipe, alone: Member | None = None) -> None:
+        """Has the gradient computed on the weights after `step`."""
+        # Workers that take turns on one thread cannot wait for each other. The bits are the same on one.
+        if self._membership.fleet.shares_process and recipe.split.is_together and not alone:
             alone = self._membership.generation.workers[0]
-        cut = self._cut(work, row_ranges, alone)
-        if _needs_counts(work, row_ranges):
-            attempt = self._begin(work, step, cut, is_counting=True)
-            for name in cut.assignments:
-                slices = placed(cut.assignments[name], self._origin(work))
-                order = m.Count(*self._header(attempt, slices), work.whole_span, len(row_ranges), work.weightings)
-                self._membership.net.send(name, order, work.payload(slices))
-        else:
-            self._send_train(self._begin(work, step, cut))
 
-    def _cut(self, work: Work, row_ranges: list[range], alone: Member | None) -> Cut:
-        basis = (self._membership.generation.number, row_ranges, work.weightings, alone)
+        def send_again(workers: Sequence[Member]) -> Attempt:
+            places = self._assigner.assign_to(workers[:1] if alone else workers, recipe.row_ranges)
+            return self._send_train(work, step, recipe, self._cut_of(recipe, places), is_backup=True)
+
+        self.forget(work)
+        self._enter(self._send_train(work, step, recipe, self._usual_cut(recipe, alone)), send_again)
+
+    def _usual_cut(self, recipe: Recipe, alone: Member | None) -> Cut:
+        basis = (self._membership.generation.number, recipe.slice_ranges, recipe.split, alone)
         if self._last_cut is None or self._last_cut[0] != basis or self._assigner.follows_speed:
-            sizes = list(map(len, row_ranges))
-            scales = (
-                [[]] * len(sizes)
-                if _needs_counts(work, row_ranges)
-                else weighting.scales_by_slice(work.weightings, sizes)
-            )
-            self._last_cut = (basis, self._assign(row_ranges, scales, self._assigner.assign(row_ranges, alone)))
+            self._last_cut = (basis, self._cut_of(recipe, self._assigner.assign(recipe.row_ranges, alone)))
         return self._last_cut[1]
 
-    def _assign(self, row_ranges: list[range], scales: Sequence[list[float]], places: dict[str, range]) -> Cut:
+    def _cut_of(self, recipe: Recipe, places: dict[str, range]) -> Cut:
         homes = self._membership.generation.homes
-        return Cut.of(row_ranges, scales, places, {name: homes[name].name for name in places})
+        scales = recipe.split.scales(self.job.worker.program.heads, list(map(len, recipe.row_ranges)))
+        return Cut.of(recipe.row_ranges, scales, places, {name: homes[name].name for name in places})
 
     def _origin(self, work: Work) -> m.Origin:
-        return m.Origin(work.start, self._seed, work.number)
+        return m.Origin(work.start, self.job.seed, work.number)
 
-    def _train_order(self, attempt: Attempt, slices: list[m.Slice], at_home: int) -> m.Train:
+    def _train_order(self, attempt: Attempt, slices: list[m.Slice], at_home: int, is_backup: bool = False) -> m.Train:
         work = attempt.work
-        flags = (work.monitored, work.profiled, work.watched)
-        return m.Train(*self._header(attempt, slices), work.whole_span, len(attempt.slices), at_home, *flags)
+        assert attempt.recipe
+        _, split, state = attempt.recipe
+        return m.Train(
+            *self._header(attempt, slices),
+            whole=work.whole_span,
+            total=len(attempt.slices),
+            at_home=at_home,
+            monitored=work.monitored,
+            profiled=work.profiled,
+            is_together=split.is_together,
+            halves=split.halves,
+            counted=split.counted,
+            state=state,
+            is_backup=is_backup,
+        )
 
     def delegates(self, attempt: Attempt) -> bool:
         """Whether its workers are reached through their homes. Rows and outputs never take that way round."""
         work = attempt.work
         cut = attempt.cut
-        has_arrays = work.batch is not None or work.monitored or work.profiled or self._wants_outputs
+        meter = self.job.worker.meter
+        has_arrays = work.batch is not None or work.monitored or work.profiled or meter is None or meter.wants_outputs
         return len(cut.assignments) >= max(LEAST_DELEGATED, 2 * len(cut.by_home)) and not has_arrays
 
-    def _send_train(self, attempt: Attempt) -> None:
-        net = self._membership.net
-        origin = self._origin(attempt.work)
-        cut = attempt.cut
+    def _send_train(self, work: Work, step: int, recipe: Recipe, cut: Cut, is_backup: bool = False) -> Attempt:
+        membership = self._membership
+        attempt = Attempt(work, next(membership.numbers), step, cut, len(membership.generation.servers), recipe)
+        origin = self._origin(work)
         if self.delegates(attempt):
-            orders = {count: self._train_order(attempt, [], count) for count in set(cut.slices_at_home.values())}
+            counts = set(cut.slices_at_home.values())
+            orders = {count: self._train_order(attempt, [], count, is_backup) for count in counts}
             for home, assignments in cut.by_home.items():
                 order = orders[cut.slices_at_home[home]]
-                net.send(home, m.Delegate(order.generation, order, origin, assignments))
-            return
+                membership.net.send(home, m.Delegate(order.generation, order, origin, assignments))
+            return attempt
         for home, assignments in cut.by_home.items():
             for name, own in assignments.items():
                 slices = placed(own, origin)
-                order = self._train_order(attempt, slices, cut.slices_at_home[home])
-                net.send(name, order, attempt.work.payload(slices))
+                order = self._train_order(attempt, slices, cut.slices_at_home[home], is_backup)
+                membership.net.send(name, order, work.payload(slices))
+        return attempt
 
     def train_granted(self, works: Sequence[Work], step: int) -> list[Attempt]:
         """Sends out steps of equal size, each on the weights after the one before. Their answers come by the server."""
-        cut = self._cut(works[0], self._assigner.cut(works[0].rows, alone=False), None)
+        recipe = self._recipe(works[0], b"", alone=False)
+        cut = self._usual_cut(recipe, None)
         numbers = self._membership.numbers
-        attempts = [Attempt(work, next(numbers), at, cut, 1, False) for at, work in enumerate(works, step)]
+        attempts = [Attempt(work, next(numbers), at, cut, 1, recipe) for at, work in enumerate(works, step)]
         for name, own in cut.assignments.items():
             orders = [
                 self._train_order(each, placed(own, self._origin(each.work)), len(cut.slices)) for each in attempts
@@ -134,43 +169,52 @@ class Dispatcher:
             self._membership.net.send(name, m.TrainGranted(self._membership.generation.number, orders))
         return attempts
 
-    def send_to_one(
-        self,
-        worker: Member,
-        work: Work,
-        step: int,
-        slices: list[m.Slice],
-        order: Callable[[OrderHeader], m.Order],
-        frames: Sequence[np.ndarray] = (),
-    ) -> None:
-        """For an order that the servers take no part in."""
-        attempt = self._begin(work, step, Cut([], {worker.name: [m.Slice(0, 0, work.rows, 0, 1.0)]}))
-        self._membership.net.send(worker.name, order(self._header(attempt, slices)), frames or work.payload(slices))
+    # Orders that the servers take no part in.
 
-    def _begin(self, work: Work, step: int, cut: Cut, *, is_counting: bool = False) -> Attempt:
+    def send_to_one(
+        self, worker: Member, work: Work, step: int, piece: m.Slice, order: Callable[[OrderHeader], m.Order]
+    ) -> None:
+        def send(workers: Sequence[Member]) -> Attempt:
+            cut = Cut([], {workers[0].name: [piece]})
+            attempt = Attempt(work, next(self._membership.numbers), step, cut, 0, None)
+            self._membership.net.send(workers[0].name, order(self._header(attempt, [piece])), work.payload([piece]))
+            return attempt
+
         self.forget(work)
-        servers = len(self._membership.generation.servers) if cut.row_ranges else 0
-        attempt = Attempt(work, next(self._membership.numbers), step, cut, servers, is_counting)
-        self.attempts[work] = attempt
-        self._by_ticket[attempt.ticket] = attempt
-        return attempt
+        self._enter(send([worker]), send)
 
     def _header(self, attempt: Attempt, slices: list[m.Slice]) -> OrderHeader:
         work = attempt.work
         generation = self._membership.generation.number
         return generation, attempt.ticket, attempt.step, work.source, work.data_pass, slices
 
+    # Answers.
+
+    def _enter(self, attempt: Attempt, send_again: Callable[[Sequence[Member]], Attempt]) -> None:
+        self.attempts[attempt.work] = attempt
+        self._races[attempt.work] = _Race([attempt], send_again, self._membership.net.listened_s)
+        self._by_ticket[attempt.ticket] = attempt
+
+    def late_workers(self, attempt: Attempt) -> list[Member]:
+        return self._lateness.late_workers(attempt, self._membership.generation.workers)
+
+    def back_up_late_workers(self) -> None:
+        """Sends the work that they hold up to the idle workers as well."""
+        idle = [worker for worker in self._membership.generation.workers if not worker.beat.where]
+        for work, race in self._races.items():
+            if idle and not self.attempts[work].is_complete and self.late_workers(race.attempts[-1]):
+                backup = race.send_again(idle)
+                race.attempts.append(backup)
+                self._by_ticket[backup.ticket] = backup
+
     def on_answer(self, message: m.Report | m.Ready, packet: Packet) -> None:
         if not (attempt := self._by_ticket.get(message.ticket)):
             return
         attempt.add(packet)
-        cut = attempt.cut
-        if attempt.is_counting and len(attempt.reports) == len(cut.assignments):
-            work = attempt.work
-            scales = weighting.scales_by_slice(work.weightings, list(map(len, cut.row_ranges)), attempt.counts)
-            places = {name: range(each[0].index, each[-1].index + 1) for name, each in cut.assignments.items()}
-            self._send_train(self._begin(work, attempt.step, self._assign(cut.row_ranges, scales, places)))
-
-
-def _needs_counts(work: Work, row_ranges: Sequence[range]) -> bool:
-    return len(row_ranges) > 1 and any(map(weighting.needs_counting, work.weightings))
+        if attempt.is_complete:
+            race = self._races[attempt.work]
+            self.attempts[attempt.work] = attempt
+            for each in race.attempts:
+                del self._by_ticket[each.ticket]
+            if attempt is race.attempts[0]:
+                self._lateness.note(attempt, self._membership.net.listened_s - race.began_s)

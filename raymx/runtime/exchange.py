@@ -147,10 +147,11 @@ class Exchange:
         """Returns the sums as the others get them, if we hold the shard too."""
         codec = self._group.codec
         if len(parts) > 1 and not codec.quantizes:
-            if at not in self._reducers:
-                self._reducers[at] = ShardReducer(self._group.layout, self._shards[at], self._serve.threads)
+            reducers = self._reducers if len(self._rounds) == 1 else {}  # Another round may still need their memory.
+            if at not in reducers:
+                reducers[at] = ShardReducer(self._group.layout, self._shards[at], self._serve.threads)
             sums = enumerate(subtree_sums(parts, push.total))
-            parts = [Part(each.span, self._reducers[at].add_up(each, slot), each.sparse) for slot, each in sums]
+            parts = [Part(each.span, reducers[at].add_up(each, slot), each.sparse) for slot, each in sums]
         spans = [part.span for part in parts]
         relay = m.Relay(push.generation, push.ticket, push.total, at, spans, self._number, terms)
         arrays = codec.pack_parts(parts, self._shards[at])

@@ -13,7 +13,6 @@ class GrantedSteps:
         self.inspects = grant.inspects
         self._net = net
         self._ticket = grant.ticket
-        self._counts = grant.counts
         self._commits = {commit.ticket: commit for commit in grant.commits}
         self._reports: dict[int, dict[str, m.Report]] = defaultdict(dict)  # By ticket, then worker.
         self._taken: list[m.Ready] = []
@@ -23,8 +22,6 @@ class GrantedSteps:
 
     def note_report(self, worker: str, report: m.Report) -> None:
         self._reports[report.ticket][worker] = report
-        if report.counts != self._counts[worker]:
-            self.end()
 
     def commit_of(self, ticket: int) -> m.Commit:
         idle = m.idle_in_all(self._reports[ticket].values())

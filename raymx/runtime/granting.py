@@ -30,7 +30,6 @@ class Granting:
         self,
         waiter: Waiter,
         attempts: Sequence[Attempt],
-        like: Attempt,
         rates: Sequence[float],
         rescale: float,
         gives_up: Callable[[], bool],
@@ -49,8 +48,7 @@ class Granting:
             m.Commit(generation, each.ticket, each.step + 1, False, rate, rescale, [])
             for each, rate in zip(attempts, rates)
         ]
-        counts = {name: report.counts for name, report in like.reports.items()}
-        membership.net.send(server.name, m.Grant(generation, self._ticket, commits, counts, self._inspects))
+        membership.net.send(server.name, m.Grant(generation, self._ticket, commits, self._inspects))
         what = f"steps {commits[0].step} to {commits[-1].step}"
         error = _wait(waiter, lambda: self._taken is not None or gives_up(), what)
         if self._taken is None:

@@ -34,6 +34,10 @@ class Home:
         self._sent_segments = 0
         self._net.send(self.name, m.Subscribe(generation, self.is_near, is_eager, self._group))
 
+    def forget_buffers(self) -> None:
+        """The next push brings other segments."""
+        self._sent_segments = 0
+
     def take(self, packet: Packet) -> None:
         """Takes in the memory of a Weights, or the values of an Update."""
         if isinstance(packet.message, m.Update):

@@ -4,38 +4,34 @@ import dataclasses
 import itertools
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
 
 from raymx import messages as m
 from raymx.plan.rows import derive_seed
 from raymx.runtime.coordinator import Coordinator
 from raymx.runtime.dispatcher import OrderHeader
 from raymx.runtime.work import Attempt, Work
-from raymx.wire.packet import from_frames, to_frames
+from raymx.wire.packet import from_frames
 
 _BATCHES_AHEAD = 2  # For each worker.
 
 
-def probe(coordinator: Coordinator, work: Work, positions: list[int], question: Any, scoring: int | None = None) -> Any:
-    """One worker's findings on these rows of a batch."""
-    frames = to_frames((question, work.batch and work.batch.pick(np.array(positions))))
+def probe(coordinator: Coordinator, work: Work, scoring: int) -> list[m.RowRule]:
+    """Where the outputs have their rows, as one worker finds on this batch."""
     work = dataclasses.replace(work)  # The original may have an attempt of its own under way.
+    whole = m.Slice(0, work.start, work.stop, 0, 1.0)
 
-    def order(header: OrderHeader) -> m.Order:
-        return m.Probe(*header, work.whole_span, positions, scoring)
-
-    def once() -> Any:
+    def once() -> list[m.RowRule]:
         worker = coordinator.membership.generation.workers[0]
-        coordinator.dispatcher.send_to_one(worker, work, coordinator.step, [], order, frames)
+        coordinator.dispatcher.send_to_one(
+            worker, work, coordinator.step, whole, lambda header: m.Probe(*header, None, scoring)
+        )
         try:
-            attempt = coordinator.await_attempt(work, "the measurement of how slices add up")
+            (rules,) = coordinator.await_attempt(work, "the measurement of the outputs").attached.values()
         finally:
             coordinator.dispatcher.forget(work)
-        return from_frames(attempt.attached[worker.name])
+        return from_frames(rules)
 
-    return coordinator.despite_losses(once, f"step {coordinator.step + 1}")
+    return coordinator.despite_losses(once, f"the evaluation after step {coordinator.step}")
 
 
 def evaluate(coordinator: Coordinator, batches: Iterator[Work], scoring: int) -> Iterator[Attempt]:
@@ -53,7 +49,7 @@ def evaluate(coordinator: Coordinator, batches: Iterator[Work], scoring: int) ->
         for work in window:
             if work not in dispatcher.attempts:
                 whole = m.Slice(0, work.start, work.stop, derive_seed(0, "evaluation", work.number), 1.0)
-                dispatcher.send_to_one(workers[work.number % len(workers)], work, coordinator.step, [whole], order)
+                dispatcher.send_to_one(workers[work.number % len(workers)], work, coordinator.step, whole, order)
         return coordinator.await_attempt(window[0], "an evaluation") if window else None
 
     try:

@@ -1,14 +1,18 @@
 """What the driver broadcasts to the members for the length of a job."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from raymx.optim.spec import OptimizerSpec
-from raymx.plan.layout import Layout, Split
+from raymx.plan import layout
+from raymx.plan.layout import Layout
 
 if TYPE_CHECKING:
     from raymx.metrics.measures import Meter
     from raymx.network.program import Device, Program
+    from raymx.plan.split import Split
+    from raymx.runtime.work import Work
 
 
 class Withdrawn(Exception):
@@ -41,7 +45,7 @@ def worker_key(job: int) -> int:
 class WorkerJob:
     program: "Program"
     device: "Device"
-    split: Split
+    split: layout.Split
     compression: Any
     is_async: bool
     meter: "Meter | None"  # None in a job that does not train.
@@ -54,6 +58,8 @@ class Job:
     worker: WorkerJob
     seed: int
     clip_global_norm: float | None
+    split_for: "Callable[[Work, Sequence[range]], Split]"  # Given the rows of the slices that a work is to have.
+    python_state: bytes = b""  # What its first pass begins with. See Train.
 
 
 @dataclass(frozen=True)

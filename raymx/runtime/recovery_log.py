@@ -9,7 +9,7 @@ from raymx.runtime.generation import Member
 from raymx.runtime.holders import Holders
 from raymx.runtime.membership import Membership
 from raymx.runtime.snapshot_request import SnapshotRequest
-from raymx.runtime.work import Work
+from raymx.runtime.work import Recipe, Work
 from raymx.snapshot import Snapshot
 from raymx.tables.merging import LayerMerger
 from raymx.wire.packet import Packet
@@ -25,9 +25,13 @@ class LoggedStep:
     """Enough to compute a committed step again, to the bit."""
 
     work: Work
-    row_ranges: list[range]
+    recipe: Recipe
     learning_rate: float
     rescale: float
+
+    @property
+    def nbytes(self) -> int:
+        return self.work.nbytes + len(self.recipe.state)
 
 
 class RecoveryLog:
@@ -44,9 +48,15 @@ class RecoveryLog:
         self._cost_s = 0.0  # Of the last snapshot.
         self._losses: list[float] = []  # The times of those that needed a replay.
 
+    def start_from(self, snapshot: Snapshot) -> None:
+        """It takes the place of the latest, which is of the same step."""
+        self.latest = snapshot
+        self._merger = LayerMerger()
+        self.abandon_requests()
+
     def record(self, logged: LoggedStep) -> None:
         self._log.append(logged)
-        self._logged_bytes += logged.work.nbytes
+        self._logged_bytes += logged.nbytes
 
     def step_after(self, step: int) -> LoggedStep:
         return self._log[step - self.latest.step]
@@ -124,7 +134,7 @@ class RecoveryLog:
         if snapshot.step > self.latest.step:
             del self._log[: snapshot.step - self.latest.step]
             self.latest = snapshot
-            self._logged_bytes = sum(logged.work.nbytes for logged in self._log)
+            self._logged_bytes = sum(logged.nbytes for logged in self._log)
         self._latest_at = self._membership.fleet.now()
         for receiver in self._receivers.pop(snapshot.step, ()):
             receiver(snapshot)

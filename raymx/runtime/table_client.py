@@ -1,7 +1,6 @@
 """A worker's link to the servers of its large tables: it fetches the rows of a pass, and pushes their gradients."""
 
-import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -10,7 +9,10 @@ from raymx import messages as m
 from raymx.plan.layout import Layout
 from raymx.plan.stripes import Stripes
 from raymx.runtime.gradient_buffers import Stack
+from raymx.runtime.team import Requests, tickets
 from raymx.wire.packet import Network, Packet
+
+Ask = Callable[[Requests], Mapping[str, Sequence[np.ndarray]]]  # It returns each server's answer.
 
 
 class RowsLost(BaseException):
@@ -24,7 +26,6 @@ class TableClient:
         self._layout = layout
         self._stripes = {key: Stripes.of(layout.tensors[key].shape) for key in layout.tables}
         self._trained = [key for key in layout.tables if layout.tensors[key].kind == "sparse"]
-        self._tickets = itertools.count()
         self._generation = 0
         self._step = 0
         self._owners: dict[int, np.ndarray] = {}  # By key, then stripe.
@@ -44,30 +45,42 @@ class TableClient:
     def _owners_of(self, key: int, ids: np.ndarray) -> np.ndarray:
         return self._owners[key][ids // self._stripes[key].length]
 
-    def fetch(self, wanted: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
-        """By key, the rows with these ids. It waits for them."""
+    def fetch(self, wanted: Mapping[int, np.ndarray], ask: Ask | None = None) -> dict[int, np.ndarray]:
+        """By key, the rows with these ids. It waits for them. A thread that must not use the wire gives an `ask`."""
         owners = {key: self._owners_of(key, ids) for key, ids in wanted.items()}
-        request = m.FetchRows(self._generation, next(self._tickets), self._step, list(wanted))
-        asked = {}
-        for place, name in enumerate(self.servers):
-            places = [np.flatnonzero(each == place) for each in owners.values()]
-            if any(map(len, places)):
-                asked[name] = places
-                self._net.send(name, request, [ids[some] for ids, some in zip(wanted.values(), places)])
+        places = {
+            name: [np.flatnonzero(each == at) for each in owners.values()] for at, name in enumerate(self.servers)
+        }
+        requests = {
+            name: (
+                m.FetchRows(self._generation, next(tickets), self._step, list(wanted)),
+                [ids[some] for ids, some in zip(wanted.values(), own)],
+            )
+            for name, own in places.items()
+            if any(map(len, own))
+        }
         tensors = self._layout.tensors
         rows = {key: np.empty((len(ids), *tensors[key].shape[1:]), tensors[key].dtype) for key, ids in wanted.items()}
-        while asked:
-            packet = self._await_answer(request, asked)
-            for target, some, values in zip(rows.values(), asked.pop(packet.sender), packet.arrays):
+        for name, arrays in (ask or self._ask)(requests).items():
+            for target, some, values in zip(rows.values(), places[name], arrays):
                 target[some] = values
         return rows
 
-    def _await_answer(self, request: m.FetchRows, asked: Mapping[str, object]) -> Packet:
+    def _ask(self, requests: Requests) -> dict[str, Sequence[np.ndarray]]:
+        for name, (request, arrays) in requests.items():
+            self._net.send(name, request, arrays)
+        awaited = {request.ticket for request, _ in requests.values()}
+        packets = [self.await_rows(awaited) for _ in requests]
+        return {packet.sender: packet.arrays for packet in packets}
+
+    def await_rows(self, awaited: Collection[int]) -> Packet:
+        """The next answer that has one of these tickets. Raises RowsLost."""
+
         def is_answer(packet: Packet) -> bool:
-            return packet.message == m.FetchedRows(request.generation, request.ticket)
+            return isinstance(packet.message, m.FetchedRows) and packet.message.ticket in awaited
 
         def ends_wait(packet: Packet) -> bool:
-            is_closed = isinstance(packet.message, m.Closed) and packet.sender in (*asked, m.COORDINATOR)
+            is_closed = isinstance(packet.message, m.Closed) and packet.sender in (*self.servers, m.COORDINATOR)
             return is_closed or isinstance(packet.message, m.Attach | m.Load)
 
         with mx.autograd.pause():  # In local mode, the servers run within this wait.

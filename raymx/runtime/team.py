@@ -1,4 +1,4 @@
-"""Runs a worker's slices of one step together, so that their BatchNorms can wait for each other's statistics.
+"""Runs a worker's slices of one step together, so that they can wait for each other within their passes.
 
 Each slice has a thread, its *lane*: MXNet's generators and scratch memory belong to a thread, and its engine would make
 one slice wait for those behind another. The worker's own thread carries the lanes' messages.
@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -26,24 +26,26 @@ from raymx.runtime.collectives import Collectives
 from raymx.wire.packet import Network, Packet
 
 STALL_S = 2.0  # A slice that has waited for so long has the server look for a deadlock.
-_tickets = itertools.count()
+tickets = itertools.count()  # For all that a worker asks of servers.
+Requests = Mapping[str, tuple[Any, list[np.ndarray]]]  # By server, a message that has a ticket, and its arrays.
 
 
 class Team:
     """The lanes of one order. `_changed` guards all that they share."""
 
-    def __init__(self, net: Network, server: str, order: m.Train | m.Count, ops: Collection[str]) -> None:
+    def __init__(self, net: Network, server: str, order: m.Train, ops: Collection[str]) -> None:
         self.order = order
         self.ops = ops
         self._net = net
         self._server = server
-        is_alone = len(order.slices) == order.total
-        self._own_server = Collectives(self._answer_here, "slice") if is_alone else None
-        self._lanes = [_Lane(self, each.index) for each in order.slices]
+        self.is_alone = len(order.slices) == order.total
+        self._own_server = Collectives(self._answer_here, "slice") if self.is_alone else None
+        self.lanes = [Lane(self, each.index) for each in order.slices]
         self._results: list[Future[Any]] = []
         self._changed = threading.Condition()
-        self._outbox: list[tuple[m.Message, list[np.ndarray]]] = []
-        self._unanswered: dict[int, tuple[int, Future[np.ndarray | None]]] = {}  # By ticket, with the slice.
+        self._outbox: list[tuple[str, m.Message, Sequence[np.ndarray]]] = []
+        self._unanswered: dict[int, tuple[int, Future[Any]]] = {}  # By ticket, with the slice.
+        self._fetches: set[int] = set()  # Of those tickets, the ones for a table's rows.
         self._answers = dict.fromkeys((each.index for each in order.slices), 0)  # Like the next, by slice.
         self._calls = dict.fromkeys(self._answers, 0.0)  # Into MXNet, that wait for other slices. Infinite when done.
         self._fully_queued: set[int] = set()
@@ -54,10 +56,10 @@ class Team:
 
     def start(self, threads: Sequence[ThreadPoolExecutor], passes: Sequence[Callable[[], Any]]) -> None:
         self._is_attended = True
-        self._results = [thread.submit(self._run, lane, run) for thread, lane, run in zip(threads, self._lanes, passes)]
+        self._results = [thread.submit(self._run, lane, run) for thread, lane, run in zip(threads, self.lanes, passes)]
 
     def advance(self) -> bool:
-        """Returns True when the passes are over, and False when they all wait for the server."""
+        """Returns True when the passes are over, and False when they need an answer from a server."""
         with self._changed:
             self._is_attended = True
             while not self._is_over:
@@ -70,17 +72,26 @@ class Team:
         return True
 
     def take(self, packet: Packet) -> bool:
-        """Takes an Answer. Returns whether it is time to `advance`."""
+        """Takes an Answer or FetchedRows. Returns whether it is time to `advance`."""
+        ticket = packet.message.ticket
         with self._changed:
-            if packet.message.ticket not in self._unanswered:
+            if ticket not in self._unanswered:
                 return self._error is not None
-            if error := packet.message.error:
-                self._fail(InputError(f"{error.partition(': ')[2]} BatchNorm cannot be synchronised otherwise."))
-            else:
-                member, answer = self._unanswered.pop(packet.message.ticket)
-                self._answers[member] += 1
-                answer.set_result(packet.arrays[0])
+            if error := getattr(packet.message, "error", None):
+                self._fail(InputError(f"{error.partition(': ')[2]} Pass Workers(slices=1) to run each batch whole."))
+                return True
+            member, answer = self._unanswered.pop(ticket)
+            answer.set_result(packet.arrays)
+            if ticket in self._fetches:
+                self._fetches.remove(ticket)
+                return True
+            self._answers[member] += 1
             return not self._unanswered
+
+    @property
+    def fetches(self) -> frozenset[int]:
+        with self._changed:
+            return frozenset(self._fetches)
 
     def results(self) -> list[Any]:
         if self._error:
@@ -101,16 +112,16 @@ class Team:
     def _waits_for_server(self) -> bool:
         waiting = {member for member, _ in self._unanswered.values()}
         is_all = all(member in waiting or calls == np.inf for member, calls in self._calls.items())
-        return bool(waiting) and is_all and not self._own_server
+        return bool(self._fetches or (waiting and is_all and not self._own_server))
 
     def _flush(self) -> None:
         with self._changed:
             while self._outbox and not self._error:
-                message, arrays = self._outbox.pop(0)
-                if self._own_server:
+                server, message, arrays = self._outbox.pop(0)
+                if self._own_server and isinstance(message, m.Contribute | m.Stalled):
                     self._own_server.handle(Packet("", message, arrays))
                 else:
-                    self._net.send(self._server, message, arrays)
+                    self._net.send(server, message, arrays)
             self._outbox.clear()
 
     def _answer_here(self, to: str, message: m.Message, arrays: Sequence[np.ndarray]) -> None:
@@ -119,6 +130,7 @@ class Team:
     def _fail(self, error: BaseException) -> None:
         with self._changed:
             self._error = self._error or error
+            self._fetches.clear()
             while self._unanswered:
                 _, (_, answer) = self._unanswered.popitem()
                 answer.set_result(None)
@@ -126,7 +138,7 @@ class Team:
 
     # For the lanes, and the threads that MXNet runs CustomOps on.
 
-    def _run(self, lane: "_Lane", run: Callable[[], Any]) -> Any:
+    def _run(self, lane: "Lane", run: Callable[[], Any]) -> Any:
         hooks.join(lane)
         try:
             return run()
@@ -137,32 +149,42 @@ class Team:
                 self._calls[lane.member] = np.inf
                 self._report_stall(lane.member)
 
-    def _post(self, message: m.Message, arrays: list[np.ndarray]) -> None:
-        self._outbox.append((message, arrays))
+    def _post(self, server: str, message: m.Message, arrays: Sequence[np.ndarray]) -> None:
+        self._outbox.append((server, message, arrays))
         self._changed.notify_all()
         if not self._is_attended:
             self._net.wake(self._flush)
 
     def _report_stall(self, member: int) -> None:
         order = self.order
-        self._post(m.Stalled(order.ticket, member, order.total, self._answers[member]), [])
+        self._post(self._server, m.Stalled(order.ticket, member, order.total, self._answers[member]), [])
 
-    def add_up(self, member: int, key: str, layer: str, vector: np.ndarray) -> np.ndarray:
-        order = self.order
-        call = m.Collective("allreduce", {"op": "Sum", "the layer": layer}, [m.TensorForm("", "float64", vector.shape)])
-        members = list(range(order.total))
-        message = m.Contribute(next(_tickets), order.ticket, key, f"BatchNorm {key}", members, member, call)
-        answer: Future[np.ndarray | None] = Future()
+    def _request(self, member: int, server: str, message: Any, arrays: Sequence[np.ndarray]) -> Future[Any]:
+        """Its result is the answer's arrays, or None once the team has failed."""
+        answer: Future[Any] = Future()
         with self._changed:
             if self._error:
-                return vector
+                answer.set_result(None)
+                return answer
             self._unanswered[message.ticket] = (member, answer)
-            self._post(message, [vector])
+            if isinstance(message, m.FetchRows):
+                self._fetches.add(message.ticket)
+            self._post(server, message, arrays)
+        return answer
+
+    def fetch(self, member: int, requests: Requests) -> dict[str, Any]:
+        answers = {server: self._request(member, server, *request) for server, request in requests.items()}
+        return {server: answer.result() for server, answer in answers.items()}
+
+    def call(self, member: int, title: str, call: m.Collective, arrays: Sequence[np.ndarray]) -> Any:
+        """A collective of all the step's slices. Returns this one's arrays, or None once the team has failed."""
+        members = list(range(self.order.total))
+        message = m.Contribute(next(tickets), self.order.ticket, title, title, members, member, call)
+        answer = self._request(member, self._server, message, arrays)
         while True:
             used_s = time.process_time()
             with contextlib.suppress(futures.TimeoutError):
-                total = answer.result(STALL_S)
-                return vector if total is None else total
+                return answer.result(STALL_S)
             # The threaded engine may be computing another branch of the network meanwhile.
             if not IS_THREADED or time.process_time() - used_s < STALL_S / 10:
                 with self._changed:
@@ -190,8 +212,12 @@ class Team:
                 self._changed.wait_for(lambda: min(self._calls.values()) >= self._calls[member])
 
 
-class _Lane:
-    """One slice's Party. Its layers meet the other slices' by the order in which they are queued."""
+def _sum_of(vector: np.ndarray, **settings: str) -> m.Collective:
+    return m.Collective("allreduce", {"op": "Sum", **settings}, [m.TensorForm("", "float64", vector.shape)])
+
+
+class Lane:
+    """One slice's way to the others. Its layers meet theirs by the order in which they are queued."""
 
     def __init__(self, team: Team, member: int) -> None:
         self.ops = team.ops
@@ -220,4 +246,33 @@ class _Lane:
 
     def _add_up(self, number: int, layer: str, way: Literal["forward", "backward"], vector: np.ndarray) -> np.ndarray:
         weight = self._weight if way == "backward" else 1.0
-        return self._team.add_up(self.member, f"number {number}, {way}", layer, vector * weight) / weight
+        call = _sum_of(vector, **{"the layer": layer})
+        total = self._team.call(self.member, f"BatchNorm number {number}, {way}", call, [vector * weight])
+        return vector if total is None else total[0] / weight  # An operator must run to its end, whatever has failed.
+
+    # The rest is for the lane's own thread, between operators.
+
+    def _call(self, title: str, call: m.Collective, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        with seeding.lent():
+            answer = self._team.call(self.member, title, call, arrays)
+        if answer is None:
+            raise InputError("the step was abandoned")
+        return answer
+
+    def add_counts(self, counts: np.ndarray) -> np.ndarray:
+        return self._call("the count of valid labels", _sum_of(counts), [counts])[0]
+
+    def gather(self, array: np.ndarray) -> Sequence[np.ndarray]:
+        """The first slice gets every slice's array, and the others nothing."""
+        return self._call("the joining of the outputs", m.Collective("gather", {}, []), [array])
+
+    def scatter(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """The first slice gives an array for each, and the others nothing."""
+        return self._call("the gradient of the loss", m.Collective("scatter", {}, []), arrays)[0]
+
+    def fetch(self, requests: Requests) -> dict[str, Sequence[np.ndarray]]:
+        with seeding.lent():
+            answers = self._team.fetch(self.member, requests)
+        if any(each is None for each in answers.values()):
+            raise InputError("the step was abandoned")
+        return answers

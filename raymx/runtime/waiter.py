@@ -23,12 +23,19 @@ class Abandoned(Exception):
 
 
 class Waiter:
-    def __init__(self, membership: Membership, handlers: Handlers, report: Callable[[str, float], None]) -> None:
-        """`report(what, seconds)` is called at doubling intervals during a long wait."""
+    def __init__(
+        self,
+        membership: Membership,
+        handlers: Handlers,
+        report: Callable[[str, float], None],
+        on_slow: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`report(what, seconds)` is called at doubling intervals during a long wait, and `on_slow` all through it."""
         self.is_reporting = False  # User code that runs in `report` must not start another wait.
         self._membership = membership
         self._handlers = handlers
         self._report = report
+        self._on_slow = on_slow
         self._usual_s: float | None = None
 
     def note_step_time(self, seconds: float) -> None:
@@ -58,6 +65,8 @@ class Waiter:
                 self._report_wait(f"{what}: {self._who_is_late()}", waited_s)
             if membership.disruptions != disruptions:
                 raise Disrupted
+            if waited_s > _LEAST_LATE_S:
+                self._on_slow()
 
     def for_members(self, gives_up: Callable[[], object]) -> None:
         """Returns when enough are ready, or when there is no hope of that."""

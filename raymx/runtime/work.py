@@ -11,6 +11,7 @@ import numpy as np
 
 from raymx import messages as m
 from raymx.batch import Batch
+from raymx.plan.split import Split
 from raymx.runtime.cut import Cut
 from raymx.runtime.shared_rows import SharedRows
 from raymx.wire.packet import Packet, from_frames, to_frames
@@ -28,17 +29,11 @@ class Work:
     batch: Batch | SharedRows | None = None
     monitored: bool = False
     profiled: bool = False
-    weightings: tuple[m.Weighting, ...] = ()  # By head.
-    watched: tuple[m.Weighting, ...] = ()  # Other counts, for the workers to report.
     whole_batch: bool = False  # Each worker makes the whole batch, and takes its slices from it.
 
     @property
     def rows(self) -> int:
         return self.stop - self.start
-
-    @property
-    def computed_as(self) -> tuple[object, ...]:
-        return self.weightings, self.whole_batch
 
     @property
     def whole_span(self) -> tuple[int, int] | None:
@@ -52,6 +47,19 @@ class Work:
         if self.batch is None:
             return []
         return to_frames([self.batch.pick(slice(each.start, each.stop)) for each in slices])
+
+
+class Recipe(NamedTuple):
+    """With a Work and the weights, all that the bits of its gradient depend on."""
+
+    slice_ranges: list[range]  # The rows of each slice, if the batch can be cut.
+    split: Split
+    state: bytes  # See Train.
+
+    @property
+    def row_ranges(self) -> list[range]:
+        """The rows of each pass."""
+        return [range(self.slice_ranges[-1].stop)] if self.split.is_whole else self.slice_ranges
 
 
 class Extras(NamedTuple):
@@ -74,10 +82,14 @@ class Attempt:
     step: int  # It is computed on the weights after this one.
     cut: Cut
     servers: int  # How many must say Ready.
-    is_counting: bool  # The workers only count labels. The attempt that trains comes next.
+    recipe: Recipe | None  # None for one that does not train.
     reports: dict[str, m.Report] = field(default_factory=dict)
     attached: dict[str, Sequence[np.ndarray]] = field(default_factory=dict)  # To the reports that have arrays.
     readies: dict[str, Packet] = field(default_factory=dict)
+
+    @property
+    def trains(self) -> bool:
+        return self.recipe is not None
 
     def add(self, packet: Packet) -> None:
         if isinstance(packet.message, m.Ready):
@@ -105,12 +117,18 @@ class Attempt:
         return self.cut.slices
 
     @property
-    def counts(self) -> list[tuple[float, ...]]:
-        return [counts for report in self._in_order for counts in report.counts]
+    def scored_rows(self) -> list[int]:
+        """The rows that each of `sums` is of."""
+        is_joined = self.recipe is None or self.recipe.split.halves is not None
+        return [self.work.rows] if is_joined else list(map(len, self.cut.row_ranges))
+
+    @cached_property
+    def shapes(self) -> set[tuple[tuple[int, ...], ...]]:
+        return {shapes for report in self._in_order for shapes in report.shapes}
 
     @property
-    def shapes(self) -> list[int]:
-        return [shapes for report in self._in_order for shapes in report.shapes]
+    def state(self) -> bytes:
+        return self._in_order[0].state
 
     @property
     def extras(self) -> Extras:

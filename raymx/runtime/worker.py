@@ -1,9 +1,10 @@
 """A Trainer's worker: it loads the rows of its slices, runs them, and pushes the gradients to its home server."""
 
+import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,19 +16,20 @@ from raymx.batch import Batch
 from raymx.metrics.accumulator import Seen
 from raymx.mxnet_private.arrays import IS_THREADED
 from raymx.network import cuda
-from raymx.network.probe import measure_outputs, probe
+from raymx.network.probe import measure_outputs
 from raymx.network.profiler import profiled
-from raymx.network.program import GradientHooks, Outcome, Predictor, Runner, Weights
-from raymx.plan import weighting
+from raymx.network.program import Counting, GradientHooks, Outcome, Predictor, Runner, Weights
 from raymx.plan.gradients import Part
 from raymx.plan.overlap import Stage, gradient_stages
 from raymx.runtime.codec import WireCodec
 from raymx.runtime.forward_overlap import ForwardOverlap
 from raymx.runtime.gradient_buffers import GradientBuffers, Stack
+from raymx.runtime.halves import Passed, run_in_halves
 from raymx.runtime.home import Home
 from raymx.runtime.job import Broadcasts, Scoring, WorkerJob, worker_key
 from raymx.runtime.shared_rows import read_rows
-from raymx.runtime.table_client import RowsLost, TableClient
+from raymx.runtime.table_client import Ask, RowsLost, TableClient
+from raymx.runtime.team import Lane
 from raymx.runtime.together import Together
 from raymx.runtime.work import Extras
 from raymx.wire.packet import Network, Packet, from_frames, to_frames
@@ -37,17 +39,9 @@ class _Result(NamedTuple):
     """The contents of a Report."""
 
     sums: m.BySlice = ()
-    counts: m.BySlice = ()
     idle: tuple[int, ...] = ()
     attached: Any = None
-
-
-def _count(order: m.Count, piece: m.Slice, batch: Batch, runner: Runner | None) -> tuple[float, ...]:
-    valid = runner.count_valid(batch, piece.seed) if runner and weighting.VALID in order.weightings else {}
-    return tuple(
-        weighting.count(each, batch) if weighting.reads_input(each) else valid.get(head, 0.0)
-        for head, each in enumerate(order.weightings)
-    )
+    state: bytes = b""
 
 
 class Worker:
@@ -74,7 +68,7 @@ class Worker:
         # The rest begins anew with each generation.
         self._adder = ""
         self._step = -1  # The weights are those after this one.
-        self._orders: deque[tuple[m.Order, list[Any], float]] = deque()  # With their rows, and the time those took.
+        self._orders: deque[tuple[Any, list[Any], float]] = deque()  # With their rows, and the time those took.
         self._granted: deque[m.Train] = deque()  # Orders whose rows are not loaded yet.
         self._next_granted: tuple[m.Train, list[Batch], float] | None = None
         self._residual: np.ndarray | None = None  # What two-bit compression has yet to send.
@@ -95,11 +89,11 @@ class Worker:
         elif isinstance(message, m.Closed):
             if packet.sender in (self._home.name, self._adder, *self._tables.servers):
                 self._net.send(m.COORDINATOR, m.Unreachable(self.generation, packet.sender))
-        elif isinstance(message, m.Answer):
+        elif isinstance(message, m.Answer | m.FetchedRows):
             if self._together:
                 self._together.take(packet)
                 self._work()
-        elif message.generation == self.generation and not isinstance(message, m.FetchedRows):  # It came too late.
+        elif message.generation == self.generation:
             self._handlers.get(type(message), self._on_order)(message, packet)
 
     def receive_buffers(self, message: m.Message) -> list[np.ndarray]:
@@ -143,7 +137,8 @@ class Worker:
         if not (self._orders and self._runner and self._forward_overlap):
             return
         order, batches, _ = self._orders[0]
-        if isinstance(order, m.Train) and order.step == message.step and not (order.monitored or order.profiled):
+        is_next = isinstance(order, m.Train) and order.step == message.step
+        if is_next and not (order.monitored or order.profiled or order.is_together):
             first = order.slices[0]
             begin = partial(self._runner.begin, batches[0], first.seed, first.scales)
             self._forward_overlap.advance(message.shards, begin)
@@ -157,14 +152,22 @@ class Worker:
     def _on_order(self, order: m.Order, packet: Packet) -> None:
         """The rows are loaded at once, while the servers may still be updating."""
         began = time.perf_counter()
-        if isinstance(order, m.Probe):
-            batches = from_frames(packet.arrays)
-        elif order.source is None:
+        if isinstance(order, m.Train) and order.is_backup:
+            self._make_way_for_backup()
+        if order.source is None:
             batches = [read_rows(self._broadcasts, each) for each in from_frames(packet.arrays)]
         else:
             batches = self._load(order, 0)
         self._orders.append((order, batches, time.perf_counter() - began))
         self._work()
+
+    def _make_way_for_backup(self) -> None:
+        """What this worker has pushed for the first attempt stays as it is. Slices that wait for a late one give up."""
+        self.close()
+        self._buffers = GradientBuffers(self._layout)
+        self._home.forget_buffers()
+        self._runner = None
+        self._together = None
 
     def _on_granted(self, message: m.TrainGranted, packet: Packet) -> None:
         self._granted.extend(message.orders)
@@ -187,11 +190,13 @@ class Worker:
         began = time.perf_counter()
         self._tables.read_after(order.step)
         try:
-            stack, outcomes = self._run_slices(order, batches, ())
+            stack, passes = self._run_slices(order, batches, ())
         except RowsLost:
             return
-        sums, counts, idle, _ = self._result_of(order, batches, outcomes, None)
-        report = m.Report(self.generation, order.ticket, sums, counts, (), idle, data_s, time.perf_counter() - began)
+        result = self._result_of(order, passes, None)
+        report = m.Report(
+            self.generation, order.ticket, result.sums, (), result.idle, data_s, time.perf_counter() - began
+        )
         self._push(order, stack, None, report)
         self._load_next_granted()
 
@@ -215,22 +220,22 @@ class Worker:
                 return
             order, batches, data_s = self._orders.popleft()
             report = partial(self._report, order, batches, data_s, time.perf_counter())
-            if self._job.program.synchronised_ops and isinstance(order, m.Train | m.Count) and order.total > 1:
-                self._start_together(order, batches, report)
-            else:
-                self._tables.read_after(order.step)
-                try:
+            self._tables.read_after(order.step)
+            try:
+                if isinstance(order, m.Train) and order.is_together:
+                    self._start_together(order, batches, report)
+                else:
                     report(self._carry_out(order, batches))
-                except RowsLost:  # The message that has ended the generation is yet to be handled.
-                    self._orders.clear()
+            except RowsLost:  # The message that has ended the generation is yet to be handled.
+                self._orders.clear()
 
     def _report(self, order: m.Order, batches: list[Any], data_s: float, began: float, result: _Result) -> None:
-        sums, counts, idle, attached = result
+        sums, idle, attached, state = result
         is_from_source = isinstance(order, m.Train) and order.source is not None
         feed = self._broadcasts.get(order.source or 0) if is_from_source else None
-        shapes = tuple(hash(batch.row_shapes) for batch in batches) if feed and feed.batchifies else ()
+        shapes = tuple({batch.row_shapes for batch in batches}) if feed and feed.batchifies else ()
         compute_s = time.perf_counter() - began
-        report = m.Report(self.generation, order.ticket, sums, counts, shapes, idle, data_s, compute_s)
+        report = m.Report(self.generation, order.ticket, sums, shapes, idle, data_s, compute_s, state)
         is_delegated = isinstance(order, m.Train) and order.is_delegated
         to = self._home.name if is_delegated else m.COORDINATOR
         self._net.send(to, report, () if attached is None else to_frames(attached))
@@ -243,93 +248,106 @@ class Worker:
             return self._train(order, batches)
         if isinstance(order, m.Evaluate):
             return self._evaluate(order, batches[0])
-        if isinstance(order, m.Probe):
-            return self._probe(order, *batches)
-        pairs = zip(order.slices, batches)
-        runner = self._refreshed_runner() if weighting.VALID in order.weightings else None
-        return _Result(counts=tuple(_count(order, each, batch, runner) for each, batch in pairs))
+        scoring = self._broadcasts.get(order.scoring)
+        return _Result(attached=measure_outputs(scoring.program, self._new_predictor(scoring), batches[0]))
 
-    @property
-    def _weights(self) -> Weights:
+    def _weights(self, ask: Ask | None = None) -> Weights:
         assert self._home.weights is not None
-        return Weights(self._home.weights, self._fetch)
+        return Weights(self._home.weights, partial(self._fetch, ask=ask))
 
-    def _fetch(self, wanted: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
+    def _fetch(self, wanted: Mapping[int, np.ndarray], ask: Ask | None = None) -> dict[int, np.ndarray]:
         remote = {key: ids for key, ids in wanted.items() if self._layout.tensors[key].is_table}
-        here = {key: self._layout.value(self._weights.flat, key)[wanted[key]] for key in wanted.keys() - remote}
-        return here | self._tables.fetch(remote) if remote else here
+        here = {key: self._layout.value(self._weights().flat, key)[wanted[key]] for key in wanted.keys() - remote}
+        return here | self._tables.fetch(remote, ask) if remote else here
 
-    def _refreshed_runner(self) -> Runner:
+    def _own_runner(self) -> Runner:
         # An executor draws from the generator of the thread that bound it, and a seed reaches only the caller's.
         # In local mode, a worker runs on whichever thread is using the Trainer.
         if self._runner is None or self._runner_thread is not threading.current_thread():
             job = self._job
-            self._runner = job.program.runner(self._weights, self._buffers[0], job.device, copy=job.is_async)
+            self._runner = job.program.runner(self._weights(), self._buffers[0], job.device, copy=job.is_async)
             self._runner_thread = threading.current_thread()
-        if not (self._forward_overlap and self._forward_overlap.finish()):
-            self._runner.refresh()
         return self._runner
 
     def _train(self, order: m.Train, batches: Sequence[Batch]) -> _Result:
         hooks = self._gradient_hooks(order)
-        with profiled(order.profiled) as trace:
-            stack, outcomes = self._run_slices(order, batches, hooks)
+        with profiled(order.profiled) as trace, self._keeping_state(order) as state:
+            stack, passes = self._run_slices(order, batches, hooks)
         self._push(order, stack, self._last_shards if hooks else None)
-        return self._result_of(order, batches, outcomes, trace)
+        return self._result_of(order, passes, trace)._replace(state=b"".join(state))
 
-    def _run_slices(
-        self, order: m.Train, batches: Sequence[Batch], hooks: GradientHooks
-    ) -> tuple[Stack, list[Outcome]]:
-        runner = self._refreshed_runner()
+    @contextlib.contextmanager
+    def _keeping_state(self, order: m.Train) -> Iterator[list[bytes]]:
+        """Gives the Block the order's Python state for one pass. Yields a list that holds the new state afterwards."""
+        state: list[bytes] = []
+        if not self._job.program.keeps_state:
+            yield state
+            return
+        attributes = self._own_runner().attributes
+        with self._job.device.ctx, attributes.preserved() as first:
+            names = attributes.take(order.state)
+            yield state
+            state.append(attributes.export(names | attributes.save().differences(first)))
+
+    def _run_slices(self, order: m.Train, batches: Sequence[Batch], hooks: GradientHooks) -> tuple[Stack, list[Passed]]:
+        runner = self._own_runner()
+        if not (self._forward_overlap and self._forward_overlap.finish()):
+            runner.refresh()
         self._predictor = None
         stack: Stack = []
-        outcomes: list[Outcome] = []
+        passes: list[Passed] = []
         for each, batch in zip(order.slices, batches):
-            outcomes.append(self._run_slice(order, each, batch, hooks, runner))
-            self._add_slice(stack, order, each, outcomes[-1])
-        return stack, outcomes
+            passes.append(self._run_slice(order, each, batch, hooks, runner))
+            self._add_slice(stack, order, each, passes[-1].outcome)
+        return stack, passes
 
-    def _run_slice(self, order: m.Train, piece: m.Slice, batch: Batch, hooks: GradientHooks, runner: Runner) -> Outcome:
+    def _run_slice(
+        self,
+        order: m.Train,
+        piece: m.Slice,
+        batch: Batch,
+        hooks: GradientHooks,
+        runner: Runner,
+        lane: Lane | None = None,
+    ) -> Passed:
         monitor = self._monitor if order.monitored and piece.index == 0 else None
-        return runner.run(batch, piece.seed, piece.share, piece.scales, monitor, hooks)
+        if lane and order.halves:
+            return run_in_halves(runner, lane, order.halves, piece, batch, len(self._job.program.labels), monitor)
+        counting = Counting(order.counted, lane.add_counts) if lane and order.counted else None
+        return Passed(runner.run(batch, piece.seed, piece.share, piece.scales, monitor, hooks, counting), batch)
 
     def _add_slice(self, stack: Stack, order: m.Train, piece: m.Slice, outcome: Outcome) -> None:
         part = Part((piece.index, piece.index + 1), self._buffers[0], outcome.sparse)
         self._buffers.add(stack, part, order.total, is_last=piece is order.slices[-1])
 
-    def _start_together(
-        self, order: m.Train | m.Count, batches: list[Batch], report: Callable[[_Result], None]
-    ) -> None:
-        """The slices' BatchNorms wait for those of other workers, so this may return before `report` is called."""
-        together = self._together or Together(self._net, self._job, self._weights, self._buffers[0])
+    def _start_together(self, order: m.Train, batches: list[Batch], report: Callable[[_Result], None]) -> None:
+        """The slices wait for those of other workers, so this may return before `report` is called."""
+        together = self._together or Together(self._net, self._tables, self._job, self._weights, self._buffers[0])
         self._together = together
         self._predictor = None
-        pairs = list(zip(order.slices, batches))
-        if isinstance(order, m.Count):
-            counters = [partial(_count, order, each, batch) for each, batch in pairs]
-            together.start(self._adder, order, counters, lambda counts, trace: report(_Result(counts=tuple(counts))))
-            return
 
-        def finish(outcomes: list[Outcome], trace: Any) -> None:
+        def finish(passes: list[Passed], trace: Any) -> None:
             stack: Stack = []
-            for each, outcome, gradient in zip(order.slices, outcomes, together.gradients):
+            for each, passed, gradient in zip(order.slices, passes, together.gradients):
                 if gradient is not self._buffers[0]:
                     np.copyto(self._buffers[0], gradient)
-                self._add_slice(stack, order, each, outcome)
+                self._add_slice(stack, order, each, passed.outcome)
             self._push(order, stack, None)
-            report(self._result_of(order, batches, outcomes, trace))
+            report(self._result_of(order, passes, trace))
 
-        together.start(self._adder, order, [partial(self._run_slice, order, *pair, ()) for pair in pairs], finish)
+        runs = [partial(self._run_slice, order, each, batch, ()) for each, batch in zip(order.slices, batches)]
+        together.start(self._adder, order, runs, finish)
 
-    def _result_of(self, order: m.Train, batches: Sequence[Batch], outcomes: Sequence[Outcome], trace: Any) -> _Result:
+    def _result_of(self, order: m.Train, passes: Sequence[Passed], trace: Any) -> _Result:
         meter = self._job.meter
         assert meter
-        sums = tuple(map(meter.sums, batches, outcomes))
-        seen = [Seen.of(*pair, meter) for pair in zip(batches, outcomes)] if meter.wants_outputs else []
-        extras = Extras(seen, list(outcomes[0].monitored), {self._net.peer.name: trace} if order.profiled else {})
-        counts = tuple([self._watch(order.watched, *pair) for pair in zip(batches, outcomes)])
-        idle = tuple(frozenset.intersection(*(outcome.idle for outcome in outcomes)))
-        return _Result(sums, counts, idle, extras if any(extras) else None)
+        scored = [(batch, outcome) for outcome, batch in passes if batch]
+        sums = tuple([meter.sums(*pair) for pair in scored])
+        seen = [Seen.of(*pair, meter) for pair in scored] if meter.wants_outputs else []
+        monitored = list(passes[0].outcome.monitored)
+        extras = Extras(seen, monitored, {self._net.peer.name: trace} if order.profiled else {})
+        idle = tuple(frozenset.intersection(*(each.outcome.idle for each in passes)))
+        return _Result(sums, idle, extras if any(extras) else None)
 
     def _gradient_hooks(self, order: m.Train) -> GradientHooks:
         """A lone slice is added to nothing here, so its shards can leave while the backward pass runs."""
@@ -357,36 +375,9 @@ class Worker:
         if self._layout.tables and shards in (None, self._last_shards):
             self._tables.push(order, stack)
 
-    def _watch(self, watched: Sequence[m.Weighting], batch: Batch, outcome: Outcome) -> tuple[float, ...]:
-        """The watched counts, and then whether each value that may be a loss is other than 0."""
-        if not watched:
-            return ()
-        losses = outcome.losses or [
-            outcome.outputs[each.output or 0] for each in self._job.program.targets if each.task == "loss"
-        ]
-        return (*[weighting.count(each, batch) for each in watched], *[float(each.any()) for each in losses])
-
-    def _probe(self, order: m.Probe, question: Any, sent: Any) -> _Result:
-        if sent is not None:
-            rows = read_rows(self._broadcasts, sent)
-        else:
-            assert order.source is not None
-            feed = self._broadcasts.get(order.source)
-            positions = np.array(order.positions)
-            if order.whole:
-                rows = feed.load(order.data_pass, *order.whole).pick(positions - order.whole[0])
-            else:
-                rows = feed.load_at(order.data_pass, positions)
-        if order.scoring is None:
-            job = self._job
-            weights = Weights(self._weights.flat.copy(), self._fetch) if job.is_async else self._weights
-            return _Result(attached=probe(job.program, weights, job.device, self._runner, rows, question))
-        scoring = self._broadcasts.get(order.scoring)
-        return _Result(attached=measure_outputs(scoring.program, self._new_predictor(scoring), rows))
-
     def _new_predictor(self, scoring: Scoring) -> Predictor:
         reading = scoring.meter.reading if scoring.meter else "outputs"
-        values = self._layout.values(self._weights.flat)
+        values = self._layout.values(self._weights().flat)
         for key in set(self._layout.tables).difference(scoring.program.layout.tables):  # It needs them whole.
             values[key] = self._fetch({key: np.arange(self._layout.tensors[key].shape[0])})[key]
         return scoring.program.predictor(values, self._job.device, reading, self._fetch)

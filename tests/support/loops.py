@@ -178,7 +178,7 @@ def module_fit(faults, kvstore):
     X, y = nets.blobs(170)
     kv = mx.kv.create(kvstore)
     rows = mx.io.NDArrayIter(X, y, 8, shuffle=True)
-    module = mx.mod.Module(nets.touchy())
+    module = mx.mod.Module(nets.touchy_symbol())
     scores = []
     module.fit(
         mx.io.ResizeIter(rows, 17) if "dist" in kvstore else raymx.shard(rows),

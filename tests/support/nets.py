@@ -39,6 +39,11 @@ def convnet():
 
 
 def touchy(hidden=700):
+    """Its slices do not wait for each other, so in one process too they are spread over all workers."""
+    return raymx.Model(touchy_symbol(hidden), sync_batch_norm=False)
+
+
+def touchy_symbol(hidden=700):
     """BatchNorm and dropout, and weights enough for several blocks: any slip in a replay shows."""
     x = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=hidden, name="fc1")
     x = mx.sym.Dropout(mx.sym.relu(mx.sym.BatchNorm(x, name="bn")), p=0.3)
@@ -80,6 +85,10 @@ def local(model, workers=2, fleet=True, **options):
 
 def of_kind(events, kind):
     return [event for event in events if isinstance(event, kind)]
+
+
+def notices(result):
+    return [event.text for event in of_kind(result.events, raymx.events.Notice)]
 
 
 @contextlib.contextmanager

@@ -43,8 +43,8 @@ def train_symbol(symbol, values, X, y, batch_size, epochs, optimizer="sgd", para
     )
 
 
-def train_block(block, loss_of, arrays, batch_size, epochs, optimizer="sgd", params=None):
-    """`loss_of(block, *arrays)` gives the losses of a batch."""
+def train_block(block, loss_of, arrays, batch_size, epochs, optimizer="sgd", params=None, step=None):
+    """`loss_of(block, *arrays)` gives the losses of a batch. They are divided by `step`, or else by its rows."""
     trainer = mx.gluon.Trainer(block.collect_params(), optimizer, params, kvstore=None)
     for _ in range(epochs):
         for start in range(0, len(arrays[0]), batch_size):
@@ -52,7 +52,7 @@ def train_block(block, loss_of, arrays, batch_size, epochs, optimizer="sgd", par
             with mx.autograd.record():
                 losses = loss_of(block, *batch)
             losses.backward()
-            trainer.step(len(batch[0]), ignore_stale_grad=True)
+            trainer.step(step or len(batch[0]), ignore_stale_grad=True)
     return block
 
 

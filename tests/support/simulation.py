@@ -22,6 +22,7 @@ class Chaos(Switchboard):
         self.random = random.Random(seed)
         self.links = defaultdict(deque)
         self.frozen = set()
+        self.hung = {}  # Those that send heartbeats and do nothing else, with the seconds for which they have.
         self.cut = set()
         self.watch = lambda to, packet: None
 
@@ -32,14 +33,20 @@ class Chaos(Switchboard):
         else:
             self.links[packet.sender, to].append(packet)
 
+    def is_open(self, link):
+        return not self.frozen.intersection(link) and link[1] not in self.hung
+
+    def hang(self, name):
+        self.hung[name] = 0.0
+
     def run(self):
         while not self.arrived or self.random.random() < 0.5:
-            ready = [link for link, queue in self.links.items() if queue and not self.frozen.intersection(link)]
+            ready = [link for link, queue in self.links.items() if queue and self.is_open(link)]
             if not ready:
                 return
             link = self.random.choice(ready)
             self.watch(link[1], self.links[link][0])
-            if self.links[link] and not self.frozen.intersection(link):
+            if self.links[link] and self.is_open(link):
                 self.deliver(link[1], self.links[link].popleft())
 
     def take_first(self, may_go):
@@ -67,7 +74,9 @@ class Chaos(Switchboard):
         return None
 
     def beats(self):
-        return [Packet(name, Beat()) for name in self.handlers if name not in self.frozen]
+        self.hung.update({name: seconds + 0.1 for name, seconds in self.hung.items()})
+        busy = {name: Beat(seconds, "a dead disk") for name, seconds in self.hung.items()}
+        return [Packet(name, busy.get(name, Beat())) for name in self.handlers if name not in self.frozen]
 
     def crash(self, name):
         """What it had not quite sent is lost with it."""

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+import raymx
+
 nn = mx.gluon.nn
 ROWS = 300
 random = np.random.RandomState(0)
@@ -31,9 +33,9 @@ def embedding(**size):
     return classifier(look_up(mx.sym.var("data"), **size))
 
 
-def touchy():
+def touchy(sync_batch_norm=False):
     """Two tables, BatchNorm and dropout: any slip in a replay shows."""
     data = mx.sym.var("data")
     rows = mx.sym.concat(look_up(data), look_up(ROWS - 1 - data, mx.sym.var("other_weight")))
     hidden = mx.sym.BatchNorm(mx.sym.FullyConnected(rows, num_hidden=300, name="hidden"), name="bn")
-    return classifier(mx.sym.Dropout(mx.sym.relu(hidden), p=0.3))
+    return raymx.Model(classifier(mx.sym.Dropout(mx.sym.relu(hidden), p=0.3)), sync_batch_norm=sync_batch_norm)

@@ -334,7 +334,7 @@ class Averaging:
         factor = own.scale * rows[self._meeting.rank] / (first.scale * rows[0]) if own and first.scale else 1.0
         if self._has_shared_statistics and not _is_one(factor):
             self._meeting.warn(
-                "UnfaithfulSplitWarning",
+                "RaymxWarning",
                 "the ranks' batches differ in size, and the script does not divide by a batch's own rows in step, so "
                 "SyncBatchNorm's backward pass weighs them otherwise than one device. Sum the loss and call "
                 'step(len(batch)), or drop the short batch, as with last_batch="discard".',

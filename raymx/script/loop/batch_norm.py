@@ -36,7 +36,7 @@ class RankParty:
 
     def note_several_devices(self) -> None:
         self._meeting.warn(
-            "UnfaithfulSplitWarning",
+            "RaymxWarning",
             "a rank runs SyncBatchNorm on several devices, so its statistics span only those, and not the other ranks. "
             "Give each rank one device.",
         )

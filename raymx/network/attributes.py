@@ -1,0 +1,280 @@
+"""What a Block and its loss hold in Python: their attributes, and the variables that their own code reads."""
+
+import contextlib
+import dis
+import functools
+import io
+import pickle
+import threading
+import uuid
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import mxnet as mx
+
+from raymx import shipping, sources
+from raymx.mxnet_private import internals
+
+_SCALARS = (type(None), bool, int, float, str)
+_GLUON = (mx.gluon.Block, mx.gluon.Parameter, mx.gluon.ParameterDict)
+_BY_IDENTITY = (*_GLUON, type, FunctionType, ModuleType)
+_CELL = "cell_contents"
+# In local mode, a worker's copy of a Block shares its functions, and so their variables, with the user's.
+_outer_variables = threading.RLock()
+_THIS_PROCESS = uuid.uuid4()
+
+
+def is_outside_the_block(name: str) -> bool:
+    """Whether a pickle of the Block and its loss may not bring this value along."""
+    return name.startswith(("variable ", "object "))
+
+
+class Variables(NamedTuple):
+    """Values that have changed since their modules were imported. Another process imports those anew."""
+
+    exported: bytes = b""
+    process: uuid.UUID | None = None  # The one that they are from.
+
+
+class Absent:
+    """Stands for the value of an attribute that is not there."""
+
+
+def layers_of(*owners: Any) -> list[Any]:
+    """Every Block within those of the `owners` that are Blocks, once, in a fixed order."""
+    layers: list[Any] = []
+    for owner in owners:
+        if isinstance(owner, mx.gluon.Block):
+            owner.apply(layers.append)
+    return list(dict.fromkeys(layers))
+
+
+@functools.cache
+def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
+    """The globals that it and the functions within it use, and all their names."""
+    used = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
+    names = list(code.co_names)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            used += _names_in(inner)[0]
+            names += _names_in(inner)[1]
+    return list(dict.fromkeys(used)), list(dict.fromkeys(names))
+
+
+def variables_of(function: FunctionType) -> Iterator[tuple[str, Any, str]]:
+    """Those of a user's function, outside itself. Each has a name for people, an owner, and a name within that."""
+    if not sources.is_users_file(function.__code__.co_filename):
+        return
+    used, names = _names_in(function.__code__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        yield f"{function.__qualname__}.{name}", cell, _CELL
+    for name in filter(function.__globals__.__contains__, used):
+        value = function.__globals__[name]
+        yield name, function.__globals__, name
+        if isinstance(value, ModuleType) and sources.is_users(value.__name__):
+            yield from ((f"{name}.{each}", vars(value), each) for each in names if each in vars(value))
+
+
+def value_of(owner: Any, name: str) -> Any:
+    if isinstance(owner, CellType):
+        with contextlib.suppress(ValueError):
+            return owner.cell_contents
+        return Absent
+    return (owner if isinstance(owner, dict) else vars(owner)).get(name, Absent)
+
+
+class Saved(NamedTuple):
+    """Copies of the values at one moment, by name. Each is a scalar or a pickle."""
+
+    values: dict[str, Any]
+    shared: dict[int, Any]  # What the pickles name by its id.
+
+    def differences(self, other: "Saved") -> set[str]:
+        if self.values == other.values:
+            return set()
+        pairs = {
+            name: (self.values.get(name, Absent), other.values.get(name, Absent))
+            for name in {*self.values, *other.values}
+        }
+        return {name for name, (ours, theirs) in pairs.items() if ours is not theirs and ours != theirs}
+
+    def value(self, name: str) -> Any:
+        saved = self.values.get(name, Absent)
+        if not isinstance(saved, bytes):
+            return saved
+        unpickler = _Unpickler(io.BytesIO(saved))
+        unpickler.shared = self.shared
+        return unpickler.load()
+
+
+class _Pickler(pickle.Pickler):
+    dispatch_table = shipping.reducers
+    shared: dict[int, Any]
+    lacks_values: Callable[[Any], bool] | None
+
+    def persistent_id(self, thing: Any) -> int | None:
+        if isinstance(thing, _BY_IDENTITY) or id(thing) in self.shared:
+            self.shared[id(thing)] = thing
+            return id(thing)
+        return 0 if self.lacks_values and self.lacks_values(thing) else None
+
+
+class _Unpickler(pickle.Unpickler):
+    shared: dict[int, Any]
+
+    def persistent_load(self, number: int) -> Any:
+        return self.shared[number]
+
+
+def save_values(values: Mapping[str, Any], lacks_values: Callable[[Any], bool] | None = None) -> Saved:
+    """Arrays that `lacks_values` all count as equal. What does not pickle, such as an open file, counts by identity."""
+    saved = Saved({}, {})
+
+    def pickled(value: Any) -> bytes:
+        file = io.BytesIO()
+        pickler = _Pickler(file, protocol=4)
+        pickler.shared = saved.shared
+        pickler.lacks_values = lacks_values
+        pickler.dump(value)
+        return file.getvalue()
+
+    for name, value in values.items():
+        try:
+            saved.values[name] = value if type(value) in _SCALARS else pickled(value)
+        except (pickle.PicklingError, TypeError, ValueError, AttributeError):
+            saved.shared[id(value)] = value
+            saved.values[name] = pickled(value)
+    return saved
+
+
+class Attributes:
+    """A value has the same name in every copy of the Block, such as "layer 3.temperature" or "variable beta"."""
+
+    def __init__(self, block: Any, loss: Any) -> None:
+        self._objects = {f"layer {place}": layer for place, layer in enumerate(layers_of(block, loss))}
+        self._outer: dict[str, list[tuple[Any, str]]] = {}  # Owners, with the name that each has for it.
+        self._seen: set[int] = set()
+        for root in [*self._objects.values(), loss]:
+            self._follow(root)
+
+    def _follow(self, thing: Any) -> None:
+        """Finds the code that calling this may run."""
+        if not callable(thing) or isinstance(thing, type) or id(thing) in self._seen:
+            return
+        self._seen.add(id(thing))
+        further: list[Any] = []
+        if isinstance(thing, FunctionType):
+            for name in vars(thing) if sources.is_users_file(thing.__code__.co_filename) else ():
+                self._add_outer(f"{thing.__qualname__}.{name}", vars(thing), name)
+            for title, owner, name in variables_of(thing):
+                further.append(value_of(owner, name))
+                self._add_outer(title, owner, name)
+        elif isinstance(thing, functools.partial):
+            further = [thing.func, *thing.args, *thing.keywords.values()]
+        elif isinstance(thing, MethodType):
+            further = [thing.__func__, *self._add_object(thing.__self__)]
+        elif not isinstance(thing, mx.gluon.Block) or thing in self._objects.values():
+            further = self._add_object(thing)
+        for each in further:
+            self._follow(each)
+
+    def _add_object(self, thing: Any) -> list[Any]:
+        """Returns its methods and attributes."""
+        if not hasattr(thing, "__dict__") or isinstance(thing, type):
+            return []
+        if not any(thing is each for each in self._objects.values()):
+            self._objects[f"object {len(self._objects)}"] = thing
+        found = list(_own_attributes(thing).values())
+        for kind in type(thing).__mro__:
+            if not kind.__module__.startswith(("mxnet.", "builtins")):
+                found += [value for name, value in vars(kind).items() if name != "__init__"]
+                for name in [name for name in vars(kind) if not name.startswith("__")]:
+                    self._add_outer(f"{kind.__name__}.{name}", kind, name)
+        return found
+
+    def _add_outer(self, title: str, owner: Any, name: str) -> None:
+        value = value_of(owner, name)
+        is_code = callable(value) or isinstance(value, (*_GLUON, ModuleType)) or hasattr(type(value), "__get__")
+        owners = self._outer.get(f"variable {title}", [])
+        if not is_code and not any(owner is each for each, _ in owners):
+            self._outer[f"variable {title}"] = [*owners, (owner, name)]
+
+    def is_outer_list(self, name: str) -> bool:
+        return name in self._outer and isinstance(value_of(*self._outer[name][0]), list)
+
+    def read(self) -> dict[str, Any]:
+        values = {name: value_of(*owners[0]) for name, owners in self._outer.items()}
+        for title, owner in self._objects.items():
+            values |= {f"{title}.{name}": value for name, value in _own_attributes(owner).items()}
+        return values
+
+    def write(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            title, _, attribute = name.partition(".")
+            for owner, own_name in (
+                [(self._objects[title], attribute)] if title in self._objects else self._outer.get(name, ())
+            ):
+                _assign(owner, own_name, value)
+
+    def save(self, lacks_values: Callable[[Any], bool] | None = None) -> Saved:
+        return save_values(self.read(), lacks_values)
+
+    def restore(self, saved: Saved, names: Collection[str]) -> None:
+        self.write({name: saved.value(name) for name in names})
+
+    @contextlib.contextmanager
+    def preserved(self, lacks_values: Callable[[Any], bool] | None = None) -> Iterator[Saved]:
+        """Undoes what is changed within. It yields the values as they were."""
+        with _outer_variables:
+            before = self.save()
+            try:
+                yield before
+            finally:
+                self.restore(before, self.save(lacks_values).differences(before))
+
+    def export(self, names: Collection[str]) -> bytes:
+        """These values, for `take` in another copy."""
+        values = self.read()
+        return (
+            shipping.dumps({name: values.get(name, Absent) for name in sorted(names)}, "the Block's state")
+            if names
+            else b""
+        )
+
+    def take(self, exported: bytes) -> set[str]:
+        """Returns the names that were in it."""
+        values = pickle.loads(exported) if exported else {}
+        self.write(values)
+        return set(values)
+
+    def export_variables(self, changed: Collection[str]) -> Variables:
+        return Variables(self.export(list(filter(is_outside_the_block, changed))), _THIS_PROCESS)
+
+    def take_variables(self, variables: Variables) -> None:
+        if variables.process != _THIS_PROCESS:
+            self.take(variables.exported)
+
+
+def _own_attributes(owner: Any) -> dict[str, Any]:
+    return internals.own_attributes(owner) if isinstance(owner, mx.gluon.Block) else dict(vars(owner))
+
+
+def _assign(owner: Any, name: str, value: Any) -> None:
+    """A list, a dict or a plain object changes in place, since others may refer to it."""
+    held = value_of(owner, name)
+    is_alike = type(held) is type(value) and held is not value
+    if is_alike and isinstance(held, list):
+        held[:] = value
+    elif is_alike and isinstance(held, dict | set):
+        held.clear()
+        held.update(value)
+    elif is_alike and hasattr(held, "__dict__") and not callable(held) and not isinstance(held, mx.nd.NDArray):
+        vars(held).clear()
+        vars(held).update(vars(value))
+    elif isinstance(owner, CellType | type):
+        setattr(owner, name, value)
+    elif value is Absent:
+        (owner if isinstance(owner, dict) else vars(owner)).pop(name, None)
+    else:
+        (owner if isinstance(owner, dict) else vars(owner))[name] = value

@@ -1,0 +1,1 @@
+"""Whether a batch may be cut into slices, read from the operators that a pass calls."""
