@@ -316,6 +316,9 @@ class Evaluate(Order, frozen=True):
 BySlice = tuple[tuple[float, ...], ...]
 
 
+Written = tuple[tuple[int, bytes], ...]  # The keys and new values of parameters that a pass has assigned to.
+
+
 class Report(Message, frozen=True, gc=False):
     """Worker to coordinator: an Order is done. Outputs and monitor lines come along where they are wanted.
 
@@ -330,6 +333,7 @@ class Report(Message, frozen=True, gc=False):
     data_s: float
     compute_s: float
     state: bytes = b""  # The Python state that the pass has left.
+    written: Written = ()
 
 
 def idle_in_all(reports: Collection[Report]) -> list[int]:
@@ -400,6 +404,7 @@ class Commit(Message, frozen=True):
     learning_rate: float
     scale: float  # rescale_grad, times the clipping factor.
     idle: list[int]
+    written: Written = ()  # They take their place before the update.
 
 
 class Grant(Message, frozen=True):

@@ -125,7 +125,7 @@ GLUON_LOSSES = {
 }
 FUNCTIONS = {kind.__name__: case for kind, case in GLUON_LOSSES.items()} | {
     "soft labels": Case(gluon.SoftmaxCELoss(sparse_label=False), lambda y: [y.probabilities()]),
-    "another batch axis": Case(gluon.L2Loss(batch_axis=1), lambda y: [y.numbers()]),
+    "another batch axis": Case(gluon.L2Loss(batch_axis=1), lambda y: [y.numbers()], 1),  # A mean over the rows.
     "mean": Case(lambda out, y: by_class(out, y).mean(), lambda y: [y.classes()], 1),
     "sum": Case(lambda out, y: by_class(out, y).sum(), lambda y: [y.classes()]),
     "mean over known labels": Case(over_known, lambda y: [y.classes(-1)], 1),

@@ -18,7 +18,7 @@ from tests.support.nets import at_step, local, of_kind
 from tests.support.oracle import assert_same_bits
 from tests.support.simulation import Cluster, is_of_step, strike
 from tests.test_faults import X, figures, survive, y
-from tests.test_gluon import CROSS_ENTROPY, Imperative, dense, started
+from tests.test_gluon import CROSS_ENTROPY, Imperative, started
 
 
 @pytest.fixture
@@ -85,14 +85,8 @@ def test_an_order_waits_for_a_worker_that_has_yet_to_hear_of_the_generation():
     assert is_late and thawed and not of_kind(result.events, events.MemberLost)
 
 
-def counting_loss(outputs, labels):
-    is_known = labels > 0
-    return (CROSS_ENTROPY(outputs, labels) * is_known).sum() / (is_known.sum() + 1e-9)
-
-
 MODELS = {
     "idle layers": lambda: (raymx.Model(started(Imperative()), loss=CROSS_ENTROPY), X, y),
-    "a loss that counts": lambda: (raymx.Model(started(dense()), loss=counting_loss), X, y),
     "tables": lambda: (tables.touchy(), tables.IDS, tables.LABELS),
 }
 

@@ -58,7 +58,7 @@ def test_what_a_custom_op_draws_follows_from_the_seed_under_either_engine(privat
     draws = []
     symbol = noisy_network(draws)
     first = train(1, local_mode=True)
-    assert len({draw for draw in draws if len(draw) == 6 * 3 * 4}) >= 4 * 2 * 2  # Steps, slices and operators.
+    assert len({draw for draw in draws if len(draw) == 12 * 3 * 4}) >= 4 * 2  # Steps and operators.
     assert_same_bits(first, train(1, local_mode=True))
     assert_same_bits(first, train(1))
     assert not np.array_equal(first.predict(X), train(2, local_mode=True).predict(X))

@@ -49,7 +49,10 @@ JOBS = {
     "convolutions": lambda: (nets.convnet(), nets.images()),
     "a block": lambda: (raymx.Model(Moody(), loss=mx.gluon.loss.SoftmaxCrossEntropyLoss()), blobs(24)),
     "sparse": sequences.wide_and_sparse,
-    "buckets": lambda: (raymx.Model(sequences.lstm("NT"), default_bucket_key=7), (sequences.sentences("NT"),)),
+    "buckets": lambda: (
+        raymx.Model(sequences.lstm("NT", normalization="null"), default_bucket_key=7),
+        (sequences.sentences("NT"),),
+    ),
 }
 
 

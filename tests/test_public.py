@@ -1,4 +1,4 @@
-"""What is released stays: names, signatures and flags. Add to tests/fixtures/public.txt; change no line of it."""
+"""What is released stays: names, signatures and flags. A line of public.txt goes only with a step in CHANGELOG.md."""
 
 import inspect
 import re

@@ -40,20 +40,30 @@ def signaller(trainer, number, role, places=(0,)):
     return lambda: [os.kill(getattr(trainer.status(), role)[place].pid, number) for place in places] and None
 
 
-class Trap(mx.operator.CustomOp):
-    """The identity, which does what a file named after this process, or "all", tells it to."""
+def obey(folder, rows):
+    """Does what a file named after this process, or "all", tells it to."""
+    for name in (os.getpid(), "all"):
+        order = os.path.exists(path := f"{folder}/{name}") and open(path).read()
+        if order == "abort":
+            os.abort()
+        if order == "raise":
+            raise KeyError("from the operator")
+        time.sleep(float(order or 0) * rows)
 
+
+def obedient(folder):
+    """Unlike a CustomOp, it runs on each slice."""
+    block = nets.nn.Sequential()
+    block.add(nets.nn.Dense(3), nets.nn.Lambda(lambda x: obey(folder, len(x)) or x))
+    return raymx.Model(block, loss=mx.gluon.loss.SoftmaxCrossEntropyLoss())
+
+
+class Trap(mx.operator.CustomOp):
     def __init__(self, folder):
         self.folder = folder
 
     def forward(self, is_train, req, in_data, out_data, aux):
-        for name in (os.getpid(), "all"):
-            order = os.path.exists(path := f"{self.folder}/{name}") and open(path).read()
-            if order == "abort":
-                os.abort()
-            if order == "raise":
-                raise KeyError("from the operator")
-            time.sleep(float(order or 0) * len(in_data[0]))
+        obey(self.folder, len(in_data[0]))
         self.assign(out_data[0], req[0], in_data[0])
 
     def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
@@ -136,7 +146,7 @@ class TestOnOneNode:
     @pytest.mark.slow
     def test_a_slow_workers_share_shrinks_and_a_frozen_one_is_dropped(self, tmp_path):
         rows = {}
-        with on_ray(trapped(tmp_path), raymx.Workers(3, work_load_list="auto", timeout_s=3)) as trainer:
+        with on_ray(obedient(tmp_path), raymx.Workers(3, work_load_list="auto", timeout_s=3)) as trainer:
 
             def slow_down():
                 (tmp_path / "all").write_text("0.001")
@@ -155,14 +165,14 @@ class TestOnOneNode:
         assert rows[1] == [20, 20, 20] and rows[40][0] < 12 and sum(rows[40]) == 60
         assert len(of_kind(result.events, events.MemberLost)) == 1
         (tmp_path / "all").unlink()
-        assert_close(result.model, local(trapped(tmp_path), 1).fit(X, y, num_epoch=45, batch_size=60).model)
+        assert_close(result.model, local(obedient(tmp_path), 1).fit(X, y, num_epoch=45, batch_size=60).model)
 
     @pytest.mark.slow
     def test_a_slow_step_is_logged_and_a_stuck_one_is_ended(self, tmp_path):
-        with on_ray(trapped(tmp_path), raymx.Workers(2, timeout_s=2, step_timeout_s=5)) as trainer:
+        with on_ray(trapped(tmp_path), raymx.Workers(1, timeout_s=2, step_timeout_s=5)) as trainer:
 
             def stall(seconds):
-                return lambda: (tmp_path / str(trainer.status().workers[0].pid)).write_text(str(seconds / 6))
+                return lambda: (tmp_path / str(trainer.status().workers[0].pid)).write_text(str(seconds / 12))
 
             def release(event):
                 if isinstance(event, events.Waiting) and event.step < 10:
@@ -173,7 +183,7 @@ class TestOnOneNode:
                 X, y, num_epoch=4, batch_size=12, callbacks=[at_step(3, stall(3.5)), release, at_step(12, stall(600))]
             )
         late = next(event for event in of_kind(result.events, events.Waiting) if event.step > 0)  # Not start-up's.
-        assert "worker-0" in late.what and "now at forward (" in late.what
+        assert "worker-0" in late.what and "now at obey (" in late.what
         (lost,) = of_kind(result.events, events.MemberLost)
         assert lost.step >= 12 and "step_timeout_s=5" in lost.reason
 
@@ -188,7 +198,7 @@ class TestOnOneNode:
             pytest.param(
                 "abort",
                 raymx.ClusterError,
-                r"step [45] keeps killing its members.*it crashed: Aborted, at .* in forward",
+                r"step [45] keeps killing its members.*it crashed: Aborted, at .* in obey",
                 marks=pytest.mark.slow,
             ),
             ("raise", raymx.WorkerError, r"(?s)in forward.*KeyError: 'from the operator'"),

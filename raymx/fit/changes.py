@@ -14,6 +14,7 @@ from raymx.network.attributes import Absent, save_values
 from raymx.optim.schedule import Schedule
 
 _PARAMETER_SETTINGS = ("grad_req", "lr_mult", "wd_mult")
+_LAYERS = "layers"
 _OPTIMIZER = "optimizer."
 _PARAMETER = "parameter "
 
@@ -31,6 +32,7 @@ class Settings:
 
     def _read(self) -> dict[str, Any]:
         values = {name: value for name, value in self.attributes.read().items() if name not in self._ignored}
+        values[_LAYERS] = self.attributes.present_layers()
         for place, parameter in enumerate(self.parameters):
             values |= {f"{_PARAMETER}{place}.{name}": getattr(parameter, name) for name in _PARAMETER_SETTINGS}
         return values | {_OPTIMIZER + name: value for name, value in self._schedule.changeable_settings().items()}
@@ -76,11 +78,13 @@ class Settings:
         elif name.startswith(_PARAMETER):
             place, setting = name.removeprefix(_PARAMETER).split(".")
             setattr(self.parameters[int(place)], setting, value)
-        else:
+        elif name != _LAYERS:
             self.attributes.write({name: value})
 
 
 def _class_of(value: Any) -> str:
+    if isinstance(value, list) and value and all(map(callable, value)):
+        return f"list of {', '.join(map(_class_of, value))}"
     return getattr(value, "__qualname__", type(value).__qualname__)
 
 

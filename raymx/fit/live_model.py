@@ -30,6 +30,7 @@ class LiveModel:
         self._checksums = _checksums(model) if is_watched else {}
         self._is_lent = True  # Whether anyone may have used its weights since they were last compared.
         self._parameters = model._net.gluon_parameters() if is_watched else []
+        self._has_new_parameters = False
 
     def current(self) -> Model:
         """With the weights after the last commit."""
@@ -47,6 +48,8 @@ class LiveModel:
     def outdate(self) -> None:
         """The state has changed, though its step may not have."""
         self._step = None
+        if self._is_watched:
+            self._has_new_parameters = not set(self._parameters).issuperset(self._model._net.gluon_parameters())
 
     def fetching_on_use(self) -> contextlib.AbstractContextManager[None]:
         """Within it, a Block gets the newest weights as soon as a callback touches one of its Parameters."""
@@ -61,8 +64,8 @@ class LiveModel:
         )
 
     def fetch_if_held(self) -> None:
-        """A callback may have kept a Parameter's NDArray, whose use nobody hears of."""
-        if any(map(parameter_reads.is_held_elsewhere, self._parameters)):
+        """A callback may have kept a Parameter's NDArray, or have added a layer. Nobody hears of their use."""
+        if self._has_new_parameters or any(map(parameter_reads.is_held_elsewhere, self._parameters)):
             self.current()
 
     def take_changed_weights(self, program: Program) -> dict[str, Any]:

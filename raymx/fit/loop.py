@@ -202,7 +202,8 @@ class Loop:
 
     def _numbered(self, work: Work, number: int, **more: bool) -> Work:
         fields: dict[str, Any] = {"number": number, "whole_batch": self.state.builder.splitting.whole_batches}
-        return Work(**(vars(work) | fields | more))  # dataclasses.replace takes twice as long, in every step.
+        fields.update(more)
+        return Work(**(vars(work) | fields))  # dataclasses.replace takes twice as long, in every step.
 
     def _advance(self, attempt: Attempt) -> None:
         """Directly after the commit, so that no exception can come between the two."""

@@ -51,8 +51,8 @@ class Splitting:
         else:
             split = choose_split(self._passes, shape, sorted(slice_rows))
         is_short = shape.rows < self.program.batch_shape.rows and split.is_whole and not self.program.keeps_state
-        if split.reason and (kind := (split.is_whole, is_short)) not in self._told:
-            self._told.add(kind)
+        if split.reason and self._told.isdisjoint([(split.is_whole, is_short), (split.is_whole, False)]):
+            self._told.add((split.is_whole, is_short))
             batches = f"a batch of {shape.rows} rows" if is_short else "each batch"
             how = f"{batches} runs whole on one worker" if split.is_whole else "the slices are joined for the loss"
             self._tell(f"{how}, because {split.reason}")

@@ -125,10 +125,10 @@ def block_inputs(block: Any) -> tuple[str, ...] | None:
     return tuple(each.name for each in block._cached_graph[0]) if isinstance(block, mx.gluon.SymbolBlock) else None
 
 
-def forget_graphs(block: Any) -> None:
+def forget_graph(layer: Any) -> None:
     """Make a hybridized Block trace itself again; the trace depends on whether it is training."""
-    if isinstance(block, mx.gluon.Block):
-        block.apply(lambda each: each._clear_cached_op() if isinstance(each, mx.gluon.HybridBlock) else None)
+    if isinstance(layer, mx.gluon.HybridBlock):
+        layer._clear_cached_op()
 
 
 def calling_layer(frame: FrameType | None) -> tuple[str, int]:

@@ -1,7 +1,6 @@
 """The order and the position of MXNet's iterators, and a DataLoader's batches apart from its sampler."""
 
 import base64
-import functools
 import time
 import types
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,18 +13,17 @@ _ORDER = "_raymx_order"
 _POSITION = "_raymx_position"
 _LONGEST_REREAD_S = 30.0
 _MOST_SAVED_ROWS = 1 << 22
+_plain_shuffle = mx.io.NDArrayIter._shuffle_data
 
 
-@functools.cache
+def _noting_shuffle(iterator: Any) -> None:
+    before = order_of(iterator)
+    _plain_shuffle(iterator)
+    setattr(iterator, _ORDER, before[iterator.idx])
+
+
 def _track_orders() -> None:
-    shuffle = mx.io.NDArrayIter._shuffle_data
-
-    def noting_shuffle(iterator: Any) -> None:
-        before = order_of(iterator)
-        shuffle(iterator)
-        setattr(iterator, _ORDER, before[iterator.idx])
-
-    mx.io.NDArrayIter._shuffle_data = noting_shuffle
+    mx.io.NDArrayIter._shuffle_data = _noting_shuffle
 
 
 def track_positions() -> None:

@@ -4,7 +4,9 @@ import contextlib
 import dis
 import functools
 import io
+import itertools
 import pickle
+import re
 import threading
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -20,6 +22,7 @@ _SCALARS = (type(None), bool, int, float, str)
 _GLUON = (mx.gluon.Block, mx.gluon.Parameter, mx.gluon.ParameterDict)
 _BY_IDENTITY = (*_GLUON, type, FunctionType, ModuleType)
 _CELL = "cell_contents"
+_MOST_ITEMS = 256
 # In local mode, a worker's copy of a Block shares its functions, and so their variables, with the user's.
 _outer_variables = threading.RLock()
 _THIS_PROCESS = uuid.uuid4()
@@ -41,13 +44,46 @@ class Absent:
     """Stands for the value of an attribute that is not there."""
 
 
-def layers_of(*owners: Any) -> list[Any]:
-    """Every Block within those of the `owners` that are Blocks, once, in a fixed order."""
+def layers_of(block: Any, loss: Any = None) -> list[Any]:
+    """Every Block within these two, once, in a fixed order. Then those of other Blocks that they hold or name."""
     layers: list[Any] = []
-    for owner in owners:
+    for owner in (block, loss):
         if isinstance(owner, mx.gluon.Block):
             owner.apply(layers.append)
+    seen = set(map(id, layers))
+    for owner in [*layers, loss] if block is not None else ():
+        is_gluons_own = type(owner).__module__.startswith("mxnet.") and "Lambda" not in type(owner).__name__
+        for held in () if is_gluons_own else _held_by(owner):
+            for found in gluon_objects_in(held, seen):
+                if isinstance(found, mx.gluon.Block):
+                    found.apply(layers.append)
     return list(dict.fromkeys(layers))
+
+
+def gluon_objects_in(thing: Any, seen: set[int]) -> Iterator[Any]:
+    """The Blocks and Parameters that it is, holds or names, but for those whose ids were `seen`."""
+    if id(thing) not in seen and type(thing) not in _SCALARS:
+        seen.add(id(thing))
+        if isinstance(thing, mx.gluon.Block | mx.gluon.Parameter):
+            yield thing
+        else:
+            for held in _held_by(thing):
+                yield from gluon_objects_in(held, seen)
+
+
+def _held_by(thing: Any) -> list[Any]:
+    """Of a container it gives only the first few, since one may hold a whole dataset."""
+    if isinstance(thing, FunctionType):
+        variables = [value_of(owner, name) for _, owner, name in variables_of(thing)]
+        return [*variables, *(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
+    if isinstance(thing, functools.partial):
+        return [thing.func, *thing.args, *thing.keywords.values()]
+    if isinstance(thing, MethodType):
+        return [thing.__self__]
+    if isinstance(thing, dict | mx.gluon.ParameterDict | list | tuple):
+        return list(itertools.islice(thing if isinstance(thing, list | tuple) else thing.values(), _MOST_ITEMS))
+    is_callable_object = callable(thing) and hasattr(thing, "__dict__") and not isinstance(thing, type)
+    return list(_own_attributes(thing).values()) if is_callable_object else []
 
 
 @functools.cache
@@ -60,6 +96,14 @@ def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
             used += _names_in(inner)[0]
             names += _names_in(inner)[1]
     return list(dict.fromkeys(used)), list(dict.fromkeys(names))
+
+
+def _only_appends(code: CodeType, name: str) -> bool:
+    for this, following in itertools.pairwise(dis.get_instructions(code)):
+        is_use = this.argval == name and this.opname not in ("LOAD_CONST", "LOAD_CLOSURE", "MAKE_CELL")
+        if is_use and following.argval not in ("append", "extend"):
+            return False
+    return all(_only_appends(inner, name) for inner in code.co_consts if isinstance(inner, CodeType))
 
 
 def variables_of(function: FunctionType) -> Iterator[tuple[str, Any, str]]:
@@ -152,9 +196,11 @@ class Attributes:
     """A value has the same name in every copy of the Block, such as "layer 3.temperature" or "variable beta"."""
 
     def __init__(self, block: Any, loss: Any) -> None:
+        self._owners = (block, loss)
         self._objects = {f"layer {place}": layer for place, layer in enumerate(layers_of(block, loss))}
         self._outer: dict[str, list[tuple[Any, str]]] = {}  # Owners, with the name that each has for it.
         self._seen: set[int] = set()
+        self._code: list[CodeType] = []  # The user's.
         for root in [*self._objects.values(), loss]:
             self._follow(root)
 
@@ -165,8 +211,10 @@ class Attributes:
         self._seen.add(id(thing))
         further: list[Any] = []
         if isinstance(thing, FunctionType):
-            for name in vars(thing) if sources.is_users_file(thing.__code__.co_filename) else ():
-                self._add_outer(f"{thing.__qualname__}.{name}", vars(thing), name)
+            if sources.is_users_file(thing.__code__.co_filename):
+                self._code.append(thing.__code__)
+                for name in vars(thing):
+                    self._add_outer(f"{thing.__qualname__}.{name}", vars(thing), name)
             for title, owner, name in variables_of(thing):
                 further.append(value_of(owner, name))
                 self._add_outer(title, owner, name)
@@ -200,8 +248,14 @@ class Attributes:
         if not is_code and not any(owner is each for each, _ in owners):
             self._outer[f"variable {title}"] = [*owners, (owner, name)]
 
-    def is_outer_list(self, name: str) -> bool:
-        return name in self._outer and isinstance(value_of(*self._outer[name][0]), list)
+    def present_layers(self) -> list[Any]:
+        """They may differ from those that it was made with."""
+        return layers_of(*self._owners)
+
+    def is_log(self, name: str) -> bool:
+        """Whether it is a list outside the Block, to which the code does nothing but append."""
+        is_list = name in self._outer and isinstance(value_of(*self._outer[name][0]), list)
+        return is_list and all(_only_appends(code, re.split("[ .]", name)[-1]) for code in self._code)
 
     def read(self) -> dict[str, Any]:
         values = {name: value_of(*owners[0]) for name, owners in self._outer.items()}

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from raymx.network.attributes import Attributes, layers_of
 from raymx.network.block_graph import as_symbol_program
 from raymx.network.block_lookup import BlockLookups, NeedsWholeTable
 from raymx.network.block_runner import BlockProgram
-from raymx.network.copies import blank_copy, parameters_of
+from raymx.network.copies import blank_copy, check_distinct_names, own_parameters_of, parameters_of
 from raymx.network.graph import Graph, attribute
 from raymx.network.losses import LossParts, as_list
 from raymx.network.program import Target
@@ -105,7 +105,8 @@ class BlockNet:
         vars(self).update(state)
         with self.mode.active():
             self.source, self.options = state["source"].open()
-        self._assign(values)
+        # A Block that the loss's module has made anew may have other names.
+        self._assign({name: values[name] for name in values.keys() & self._parameters().keys()})
 
     def _assign(self, values: Mapping[str, Any]) -> None:
         parameters = self._parameters()
@@ -116,6 +117,13 @@ class BlockNet:
 
     def _parameters(self) -> dict[str, Any]:
         return parameters_of(self.source, self.options.loss)
+
+    def _borrowed_names(self) -> set[str]:
+        """The parameters of other Blocks that its code calls, such as a teacher's. They are no part of the model."""
+        return self._parameters().keys() - own_parameters_of(self.source, self.options.loss).keys()
+
+    def _untrained_names(self) -> set[str]:
+        return {*self.options.fixed_param_names, *self._borrowed_names()}
 
     def held_values(self) -> dict[str, Any]:
         values = {name: internals.value_of(parameter) for name, parameter in self._parameters().items()}
@@ -155,12 +163,12 @@ class BlockNet:
 
     @property
     def arg_params(self) -> dict[str, Any]:
-        aux = self._aux_names()
-        return {name: value for name, value in self.held_values().items() if name not in aux}
+        others = self._aux_names() | self._borrowed_names()
+        return {name: value for name, value in self.held_values().items() if name not in others}
 
     @property
     def aux_params(self) -> dict[str, Any]:
-        aux = self._aux_names()
+        aux = self._aux_names() - self._borrowed_names()
         return {name: value for name, value in self.held_values().items() if name in aux}
 
     def gluon_parameters(self) -> list[Any]:
@@ -173,6 +181,8 @@ class BlockNet:
         parameters = self._parameters()
         whole = {}
         for tensor, value in zip(layout.tensors, values):
+            if tensor.name not in parameters:  # A callback has taken its layer away.
+                continue
             if tensor.is_table:
                 internals.assign_table(parameters[tensor.name], view(value))
             else:
@@ -197,8 +207,11 @@ class BlockNet:
 
     def _with_tables(self, make: Callable[[dict[str, Tensor]], Prepared], *, may_cut: bool) -> Prepared:
         """Calls `make` with the large row-sparse parameters that turn out to be used only for looking up rows."""
+        untrained = self._untrained_names()
         tables = {
-            name: Tensor(name, tuple(each.shape), np.dtype(each.dtype).name, self._kind(each, ()), is_table=True)
+            name: Tensor(
+                name, tuple(each.shape), np.dtype(each.dtype).name, self._kind(each, (), untrained), is_table=True
+            )
             for name, each in self._parameters().items()
             if may_cut and not self.mode.arrays and internals.has_sparse_gradient(each) and is_large(each.shape or ())
         }
@@ -219,6 +232,7 @@ class BlockNet:
     def for_training(self, sample: Sample, seed: int, *, is_for_gpu: bool, cuts_tables: bool) -> Prepared:
         """The program for this data, and its weights. What is missing is drawn from the seed."""
         net.check_amp(is_block=True)
+        check_distinct_names(self.source, self.options.loss)
         return self._prepare(partial(self._for_training, seed, is_for_gpu), sample, may_cut=cuts_tables)
 
     def _for_training(self, seed: int, is_for_gpu: bool, sample: Sample, tables: dict[str, Tensor]) -> Prepared:
@@ -227,6 +241,10 @@ class BlockNet:
             program, trial, parameters = self._begin(sample, tables, is_for_gpu, is_training=True)
             whole = {name: each for name, each in parameters.items() if name not in tables}
             with seeded(seed):
+                # Taken before the trial, which may assign to them.
+                arrays: dict[str, Any] = {name: net.as_numpy(held[name]) for name in whole.keys() & held.keys()}
+                for name in whole.keys() - held.keys():
+                    internals.after_first_value(whole[name], lambda each: arrays.update(_values_of({each.name: each})))
                 self._initialize(whole, held, may_draw=True)
                 before = trial.attributes.save()
                 tried = trial.run(training=True, with_loss=True)
@@ -234,7 +252,6 @@ class BlockNet:
                     losses.check_one_loss(tried.outputs, tried.rows)
                 if program.runs_own_code:
                     program.written_by_trial = frozenset(trial.attributes.save().differences(before))
-                arrays: dict[str, Any] = _values_of(whole)
                 for key, (name, table) in enumerate(tables.items()):
                     how = internals.initializer_of(parameters[name], self.options.initializer)
                     arrays[name] = (
@@ -316,12 +333,13 @@ class BlockNet:
         self, program: BlockProgram, trial: Trial, tried: Tried, parameters: dict[str, Any], changing: Any
     ) -> None:
         aux = set(program.symbol.list_auxiliary_states()) if program.symbol is not None else changing
+        untrained = self._untrained_names()
         tensors = [
             Tensor(
                 name,
                 value.shape,
                 np.dtype(value.dtype).name,
-                self._kind(each, changing),
+                self._kind(each, changing, untrained),
                 "aux" if name in aux else "arg",
                 isinstance(value, StandIn),
             )
@@ -419,10 +437,10 @@ class BlockNet:
             changing |= {name for name in still if name in aux or not np.array_equal(before[name], after[name])}
         return changing
 
-    def _kind(self, parameter: Any, changing: Any) -> Kind:
+    def _kind(self, parameter: Any, changing: Any, untrained: Collection[str]) -> Kind:
         if parameter.name in changing:
             return "aux"
-        if parameter.grad_req == "null" or parameter.name in self.options.fixed_param_names:
+        if parameter.grad_req == "null" or parameter.name in untrained:
             return "fixed"
         return "sparse" if internals.has_sparse_gradient(parameter) else "dense"
 

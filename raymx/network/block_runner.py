@@ -19,7 +19,7 @@ from raymx.network.batch_norm.party import backward_pass
 from raymx.network.binding import Binding
 from raymx.network.block_graph import BlockGraphRunner
 from raymx.network.block_lookup import BlockLookups
-from raymx.network.copies import blank_copy, parameters_of
+from raymx.network.copies import blank_copy, own_parameters_of, parameters_of
 from raymx.network.graph import Graph
 from raymx.network.interception import rewritten
 from raymx.network.losses import as_list
@@ -106,7 +106,8 @@ class _Copy:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with self._ctx, rewritten(self._rewrite), self.lookups.active():
+        # A Context holds the one that it has replaced, so each `with` needs an object of its own.
+        with mx.Context(self._ctx), rewritten(self._rewrite), self.lookups.active():
             yield
 
     def forward(self, batch: Batch, *, with_loss: bool, with_labels: bool = True) -> tuple[Any, list[Any]]:
@@ -126,7 +127,11 @@ class BlockRunner:
         self._copy = _Copy(program, device, None, weights.fetch, is_training=True)
         # Under autograd.pause(), a convolution reorders its weights in place. Nothing reorders an embedding.
         self._binding = Binding(
-            program.layout, weights.flat, gradient, lambda tensor: device.ctx, lambda tensor: tensor.kind != "sparse"
+            program.layout,
+            weights.flat,
+            gradient,
+            lambda tensor: device.ctx,
+            lambda tensor: tensor.kind != "sparse" or program.keeps_state,
         )
         self._values = {key: program.mode.convert(self._binding.values[key]) for key in self._copy.parameters}
         gradients = {
@@ -134,7 +139,11 @@ class BlockRunner:
             for key, array in self._binding.gradients.items()
             if not program.layout.tensors[key].is_frozen
         }
+        own = own_parameters_of(self._copy.block, self._copy.loss)
         for key, parameter in self._copy.parameters.items():
+            if parameter.name not in own and parameter.grad_req != "null":
+                # Nobody reads this gradient, but BatchNorm moves its statistics only where a backward pass comes by.
+                gradients[key] = program.mode.convert(mx.nd.zeros_like(self._binding.values[key]))
             internals.adopt(parameter, self._values[key], gradients.get(key))
         self.attributes = self._copy.attributes
         self.refresh = self._binding.refresh
@@ -160,12 +169,20 @@ class BlockRunner:
     ) -> Outcome:
         with self._running(seed):
             self._binding.begin_slice()
+            before = self._writable_values()
             with mx.autograd.record():
                 outputs, parts = self._copy.forward(batch, with_loss=True)
             with backward_pass(losses.common_scale(scales) or 1.0):
                 scale = losses.backward([parts[place] for place in self._program.parts.trained], scales)
             outcome = self._end_slice(share, early, scale)
-            return outcome._replace(outputs=_to_numpy(outputs), losses=_to_numpy(parts))
+            written = tuple((key, raw) for key, raw in self._writable_values().items() if raw != before[key])
+            return outcome._replace(outputs=_to_numpy(outputs), losses=_to_numpy(parts), written=written)
+
+    def _writable_values(self) -> dict[int, bytes]:
+        """A pass that keeps state may assign to any parameter. The changes of aux states travel with the gradient."""
+        tensors = self._program.layout.tensors
+        keys = [key for key in self._values if tensors[key].kind != "aux"] if self._program.keeps_state else []
+        return {key: self._values[key].asnumpy().tobytes() for key in keys}
 
     def forward(self, batch: Batch, seed: int, halves: Halves, monitor: Any = None) -> list[np.ndarray]:
         with self._running(seed):

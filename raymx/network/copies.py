@@ -1,52 +1,58 @@
 """Copies of a Block and its loss, for a runner to give arrays of its own."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
 import mxnet as mx
 
 from raymx import shipping
+from raymx.errors import InputError
 from raymx.mxnet_private import internals
-from raymx.network.attributes import layers_of, value_of, variables_of
+from raymx.network.attributes import gluon_objects_in, layers_of
+
+
+def own_parameters_of(block: Any, loss: Any) -> dict[str, Any]:
+    owners = [each for each in (block, loss) if isinstance(each, mx.gluon.Block)]
+    return {name: parameter for owner in owners for name, parameter in owner.collect_params().items()}
 
 
 def parameters_of(block: Any, loss: Any) -> dict[str, Any]:
-    owners = [each for each in (block, loss) if isinstance(each, mx.gluon.Block)]
-    return {name: parameter for owner in owners for name, parameter in owner.collect_params().items()}
+    """Their own, and then those of other Blocks that they call."""
+    parameters = own_parameters_of(block, loss)
+    for layer in layers_of(block, loss):
+        parameters |= {name: each for name, each in layer.params.items() if name not in parameters}
+    return parameters
+
+
+def check_distinct_names(block: Any, loss: Any) -> None:
+    parameters = parameters_of(block, loss)
+    for layer in layers_of(block, loss):
+        for name in (name for name, each in layer.params.items() if parameters[name] is not each):
+            raise InputError(
+                f"the Block and its loss use two parameters that are both named {name!r}. Give one of their Blocks "
+                "another prefix."
+            )
+
+
+def forget_graphs(layers: Iterable[Any]) -> None:
+    for layer in layers:
+        internals.forget_graph(layer)
 
 
 def blank_copy(block: Any, loss: Any) -> tuple[Any, Any, dict[str, Any]]:
     """A copy of both, and their parameters, which have no values. Either may be None.
 
-    A function that names the Block, as a loss with a penalty on its weights does, is copied too, and names the copy.
+    A function that names one of their Blocks, as a loss with a penalty on weights does, is copied and names the copy.
     """
-    layers = layers_of(block, loss)
-    own = {id(each) for each in (*layers, *parameters_of(block, loss).values())}
-    block, loss = shipping.clone(
-        (block, loss), "the Block", copies=lambda function: _refers_to(function, own, set()), shares_arrays=False
-    )
+    copied = {id(each) for each in (*layers_of(block, loss), *parameters_of(block, loss).values())}
+
+    def names_one(function: FunctionType) -> bool:
+        return any(id(each) in copied for each in gluon_objects_in(function, set()))
+
+    block, loss = shipping.clone((block, loss), "the Block", copies=names_one, shares_arrays=False)
     parameters = parameters_of(block, loss)
     for parameter in parameters.values():
         internals.densify(parameter)
-    internals.forget_graphs(block)
-    internals.forget_graphs(loss)
+    forget_graphs(layers_of(block, loss))
     return block, loss, parameters
-
-
-def _refers_to(thing: Any, wanted: Collection[int], seen: set[int]) -> bool:
-    """`wanted` and `seen` are ids. It looks into a function's variables, and into containers of Gluon's objects."""
-    if id(thing) in wanted:
-        return True
-    if id(thing) in seen:
-        return False
-    seen.add(id(thing))
-    within: list[Any] = []
-    if isinstance(thing, FunctionType):
-        within = [value_of(owner, name) for _, owner, name in variables_of(thing)]
-        within += [*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
-    elif isinstance(thing, dict | mx.gluon.ParameterDict):
-        within = list(thing.values())
-    elif isinstance(thing, list | tuple):
-        within = list(thing)
-    return any(_refers_to(each, wanted, seen) for each in within)

@@ -11,7 +11,7 @@ import mxnet as mx
 import numpy as np
 
 from raymx.batch import Batch, BatchShape, Input
-from raymx.messages import Halves
+from raymx.messages import Halves, Written
 from raymx.mxnet_private.arrays import to_ndarray
 from raymx.mxnet_private.numpy_mode import NumpyMode
 from raymx.network.attributes import Attributes, Variables
@@ -73,6 +73,7 @@ class Outcome(NamedTuple):
     sparse: Mapping[int, Rows] = {}
     idle: frozenset[int] = frozenset()
     monitored: Sequence[tuple[str, str]] = ()
+    written: Written = ()
 
 
 class Runner(Protocol):

@@ -30,6 +30,7 @@ from raymx.plan.rows import derive_seed
 from raymx.seeding import seeded
 
 Shapes = dict[str, tuple[int, ...]]
+_TAKE_INDICES = {"pick", "one_hot", "take", "batch_take", "gather_nd", "Embedding"}
 _CSR = "2"  # MXNet's code in a variable's __storage_type__.
 
 
@@ -301,7 +302,9 @@ class SymbolNet:
     ) -> list[Tensor]:
         arguments = self.symbol.list_arguments()
         aux = self.symbol.list_auxiliary_states()
-        input_dtypes = {each.name: each.dtype for each in inputs if each.name in arguments and not each.is_label}
+        # A label takes the dtype that its readers want. Those that take it for indices do not say.
+        typed = [each for each in inputs if not each.is_label or graph.final_readers(each.name) & _TAKE_INDICES]
+        input_dtypes = {each.name: each.dtype for each in typed if each.name in arguments}
         try:
             arg_dtypes, _, aux_dtypes = self.symbol.infer_type_partial(**input_dtypes)
         except mx.MXNetError as error:

@@ -9,11 +9,11 @@ import numpy as np
 
 from raymx.batch import Sample
 from raymx.errors import InputError, RaymxError, gist
-from raymx.mxnet_private import internals
 from raymx.network import losses, rewrites
-from raymx.network.attributes import Attributes
+from raymx.network.attributes import Attributes, layers_of
 from raymx.network.block_lookup import BlockLookups
 from raymx.network.block_runner import call_block, call_loss
+from raymx.network.copies import forget_graphs
 from raymx.network.interception import rewritten, unhybridized
 from raymx.network.losses import LossParts, as_list
 from raymx.network.program import Program
@@ -56,8 +56,7 @@ class Trial:
 
         errors = []
         for place, rows in enumerate(self._rows):
-            internals.forget_graphs(self._block)
-            internals.forget_graphs(self._loss)
+            forget_graphs(layers_of(self._block, self._loss))
             try:
                 with rewritten(noting), self._lookups.active():
                     tried = self._pass(rows, training, with_loss, with_labels)

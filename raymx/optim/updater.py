@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raymx.messages import Chunk, Holdings
+from raymx.messages import Chunk, Holdings, Written
 from raymx.optim import kernels
 from raymx.optim.reducer import ShardReducer, Sum
 from raymx.optim.spec import ADAM, ADD_CHANGE, IDLE, STATES, FusedOptimizer, KeyUpdate, OptimizerSpec
@@ -54,6 +54,13 @@ class ShardUpdater:
         """By key: the number of the next update, lr_mult and wd. With `never_back`, a lower number is ignored."""
         numbers, self._lr_mults, self._wds = np.array(rates).T
         self._counts[:] = np.maximum(self._counts if never_back else 0, numbers - 1)
+
+    def overwrite(self, written: Written) -> None:
+        """Takes this shard's pieces of those values."""
+        for key, raw in written:
+            values = np.frombuffer(raw, self._layout.tensors[key].dtype)
+            for piece in (each for each in self._shard.pieces if each.key == key):
+                self._layout.piece(self._weights, piece)[:] = values[piece.start : piece.stop]
 
     def apply(
         self,

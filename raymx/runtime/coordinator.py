@@ -160,7 +160,9 @@ class Coordinator:
             rescale *= limit / norm
         self._held_step += 1
         generation = self.membership.generation.number
-        commit = m.Commit(generation, attempt.ticket, self._held_step, skip, learning_rate, rescale, attempt.idle)
+        commit = m.Commit(
+            generation, attempt.ticket, self._held_step, skip, learning_rate, rescale, attempt.idle, attempt.written
+        )
         net = self.membership.net
         send = net.send_with_next if self.dispatcher.delegates(attempt) else net.send  # The next is a Delegate.
         for server in self._holders.servers:

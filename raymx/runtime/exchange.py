@@ -255,10 +255,11 @@ class Exchange:
         self._spare = current.received
         for at, updater in group.updaters.items():
             if not commit.skip:
+                updater.overwrite(commit.written)
                 updater.apply(current.totals[at], commit.learning_rate, commit.scale, commit.idle, touched)
             sparse = current.totals[at].sparse
             changed = {key: rows.ids if group.optimizer_spec.lazy else None for key, rows in sparse.items()}
-            self._send_update(at, commit.step, changed, whole=False)
+            self._send_update(at, commit.step, changed, whole=bool(commit.written))
         if self._tables:
             self._tables.apply(commit, group.counts)
         self._busy_s += time.perf_counter() - began

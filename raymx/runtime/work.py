@@ -131,6 +131,10 @@ class Attempt:
         return self._in_order[0].state
 
     @property
+    def written(self) -> m.Written:
+        return self._in_order[0].written
+
+    @property
     def extras(self) -> Extras:
         joined = Extras([], [], {})
         for arrays in filter(None, map(self.attached.get, self.cut.assignments if self.attached else ())):

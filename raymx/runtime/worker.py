@@ -1,6 +1,7 @@
 """A Trainer's worker: it loads the rows of its slices, runs them, and pushes the gradients to its home server."""
 
 import contextlib
+import copy
 import threading
 import time
 from collections import deque
@@ -42,6 +43,7 @@ class _Result(NamedTuple):
     idle: tuple[int, ...] = ()
     attached: Any = None
     state: bytes = b""
+    written: m.Written = ()
 
 
 class Worker:
@@ -230,12 +232,12 @@ class Worker:
                 self._orders.clear()
 
     def _report(self, order: m.Order, batches: list[Any], data_s: float, began: float, result: _Result) -> None:
-        sums, idle, attached, state = result
+        sums, idle, attached, state, written = result
         is_from_source = isinstance(order, m.Train) and order.source is not None
         feed = self._broadcasts.get(order.source or 0) if is_from_source else None
         shapes = tuple({batch.row_shapes for batch in batches}) if feed and feed.batchifies else ()
         compute_s = time.perf_counter() - began
-        report = m.Report(self.generation, order.ticket, sums, shapes, idle, data_s, compute_s, state)
+        report = m.Report(self.generation, order.ticket, sums, shapes, idle, data_s, compute_s, state, written)
         is_delegated = isinstance(order, m.Train) and order.is_delegated
         to = self._home.name if is_delegated else m.COORDINATOR
         self._net.send(to, report, () if attached is None else to_frames(attached))
@@ -274,7 +276,7 @@ class Worker:
         with profiled(order.profiled) as trace, self._keeping_state(order) as state:
             stack, passes = self._run_slices(order, batches, hooks)
         self._push(order, stack, self._last_shards if hooks else None)
-        return self._result_of(order, passes, trace)._replace(state=b"".join(state))
+        return self._result_of(order, passes, trace)._replace(state=b"".join(state), written=passes[0].outcome.written)
 
     @contextlib.contextmanager
     def _keeping_state(self, order: m.Train) -> Iterator[list[bytes]]:
@@ -284,7 +286,7 @@ class Worker:
             yield state
             return
         attributes = self._own_runner().attributes
-        with self._job.device.ctx, attributes.preserved() as first:
+        with copy.copy(self._job.device.ctx), attributes.preserved() as first:
             names = attributes.take(order.state)
             yield state
             state.append(attributes.export(names | attributes.save().differences(first)))

@@ -7,7 +7,7 @@ from raymx.errors import InputError, listing
 from raymx.network.program import Program
 from raymx.splitting.passes import Passes, descendants
 from raymx.splitting.reductions import find_reductions
-from raymx.splitting.tracer import CONSTANT, DATA, LABEL, WEIGHT, Tracer
+from raymx.splitting.tracer import ASSIGN, CONSTANT, DATA, LABEL, WEIGHT, Tracer
 
 
 class PythonState(NamedTuple):
@@ -35,11 +35,14 @@ def find_state(passes: Passes) -> PythonState:
     reason = "it keeps Python state from one pass to the next" + (
         f" ({listing(sorted(written), 3)})" if written else ""
     )
+    statistics = {each.name for each in program.layout.tensors if each.kind == "aux"}
+    if assigned := {each.attrs["name"] for each in tracer.nodes if each.op == ASSIGN} - statistics:
+        return PythonState(True, written, f"its pass assigns to parameters ({listing(sorted(assigned), 3)})")
     if not all(each.is_complete for each in traces) or tracer.numbers_read:  # A real pass may do more.
         trace = passes.trace(program.batch_shape)
         if trace.is_networks_problem:  # It runs whole anyway.
             return PythonState(True, written, f"the network {trace.problem}")
-        return PythonState(not all(map(passes.attributes.is_outer_list, written)), written, reason)
+        return PythonState(not all(map(passes.attributes.is_log, written)), written, reason)
     nodes = tracer.nodes
     varying = descendants(nodes, lambda place: nodes[place].op in (DATA, LABEL, WEIGHT))
     calls = [
@@ -49,8 +52,7 @@ def find_state(passes: Passes) -> PythonState:
     last = traces[-1]
     carried = {each for node in nodes[last.start :] for each in node.inputs if each < last.start}
     carries_arrays = any(place in varying or (place >= ends[0] and nodes[place].op != CONSTANT) for place in carried)
-    # A list outside the Block that only grows is somebody's log.
-    counts = any(not passes.attributes.is_outer_list(name) for name in saved[3].differences(saved[2]))
+    counts = any(not passes.attributes.is_log(name) for name in saved[3].differences(saved[2]))
     return PythonState(counts or carries_arrays or calls[0] != calls[1] or calls[1] != calls[2], written, reason)
 
 

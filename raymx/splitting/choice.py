@@ -98,7 +98,9 @@ class _Choice:
         read = {*whole.outputs, *(each for place in second_half for each in nodes[place].inputs)}
         joined = sorted(place for place in read if isinstance(place, int) and place not in second_half)
         has_layers = any(nodes[place].op == WEIGHT and len(nodes[place].shape or ()) > 1 for place in joined)
-        if has_layers or any(_has_statistics(nodes[place]) for place in second_half):
+        aux = {each.name for each in self._program.layout.tensors if each.saved_as == "aux"}
+        has_aux = any(nodes[place].op == WEIGHT and nodes[place].attrs["name"] in aux for place in joined)
+        if has_layers or has_aux:
             return Split.whole(f"the network {reason}")
         entries = tuple(nodes[place].entry or nodes[place].attrs["name"] for place in joined)
         return Split(halves=Halves(self._rules(joined), entries), reason=f"the loss {reason}")

@@ -13,6 +13,8 @@ from raymx.splitting.passes import Passes, Trace
 from raymx.splitting.tracer import DATA, LABEL, Node
 
 _PRIMES = (163, 167, 173, 179, 181)
+_OTHER_ROWS = 331
+_FILL_VALUES = {"_full": "value", "_npi_full": "value", "_npi_full_like": "fill_value"}
 
 
 class Growth(NamedTuple):
@@ -37,8 +39,11 @@ class Reductions(NamedTuple):
 
 
 class _Growths:
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, batch_size: int, other: Trace | None = None) -> None:
+        """`other` is a trace on another number of rows."""
         self._rows = rows
+        self._batch_size = batch_size
+        self._other = other
         self._known: list[Growth] = []
 
     def of(self, nodes: Sequence[Node], place: int) -> Growth:
@@ -52,6 +57,27 @@ class _Growths:
 
     def axes_of_rows(self, node: Node) -> int:
         return sum(length % self._rows == 0 for length in node.shape or ())
+
+    def _power_of_argument(self, node: Node, name: str) -> int:
+        """For the node that comes next. The other trace shows a number such as `rows // 2` for what it is."""
+        number = float(node.attrs[name])
+        place = len(self._known)
+        other = self._other
+        if other and place < len(other.nodes) and other.nodes[place].op == node.op and number:
+            ratio = float(other.nodes[place].attrs[name]) / number
+            if 0 < ratio < math.inf:
+                return round(math.log(ratio, other.rows / self._rows))
+        return self._power_of(number)
+
+    def _is_written_out_mean(self, nodes: Sequence[Node], node: Node) -> bool:
+        """Whether it divides one sum by a constant that is the batch size, or the number of the terms."""
+        total = nodes[node.inputs[0]]
+        if total.op not in ops.SUMS or math.prod(total.shape or ()) != 1:
+            return False
+        terms = math.prod(nodes[total.inputs[0]].shape or ())
+        scalar = float(node.attrs["scalar"])
+        counts = [count if node.op in ops.SCALAR_DIVISIONS else 1 / count for count in (self._batch_size, terms)]
+        return scalar != 1 and any(math.isclose(scalar, count, rel_tol=1e-6) for count in counts)
 
     def _power_of(self, number: float) -> int:
         """1 for a short decimal times the rows, and 2 for one such as n * (n - 1)."""
@@ -68,6 +94,8 @@ class _Growths:
     def _next(self, nodes: Sequence[Node], node: Node) -> Growth:
         if node.op in (DATA, LABEL):
             return Growth(has_data=True)
+        if (name := _FILL_VALUES.get(node.op)) and (power := self._power_of_argument(node, name)):
+            return Growth(power, True, power < 0)
         inputs = [self._known[place] for place in node.inputs]
         counted = [each for each in inputs if each.has_data]
         if not counted:
@@ -77,7 +105,7 @@ class _Growths:
         lost_axes = max(self.axes_of_rows(nodes[place]) for place in node.inputs) - self.axes_of_rows(node)
         if node.op in ops.SUMS | {"nansum", "dot", "_np_dot", "softmax_cross_entropy"}:
             power += max(0, lost_axes)
-        elif node.op in ops.MEANS:
+        elif node.op in ops.MEANS | {"_npi_average"}:
             is_divided |= lost_axes > 0 or math.prod(node.shape or ()) == 1
         elif node.op in ops.PRODUCTS:
             power = sum(each.power for each in inputs)
@@ -88,7 +116,9 @@ class _Growths:
             power = inputs[0].power - inputs[1].power
             is_divided |= inputs[1].power > 0
         elif node.op in ops.SCALAR_PRODUCTS | ops.SCALAR_DIVISIONS:
-            change = self._power_of(float(node.attrs["scalar"])) * (1 if node.op in ops.SCALAR_PRODUCTS else -1)
+            if self._is_written_out_mean(nodes, node):
+                return Growth(0, True, True)
+            change = self._power_of_argument(node, "scalar") * (1 if node.op in ops.SCALAR_PRODUCTS else -1)
             power += change
             is_divided |= change < 0
         elif "log" in node.op and "logical" not in node.op:
@@ -115,8 +145,9 @@ def find_reductions(program: Program, *, is_training: bool) -> Reductions:
     shape = program.batch_shape
     lengths = {length for each in (*shape.row_shapes, *(t.shape for t in program.layout.tensors)) for length in each}
     prime = next((each for each in _PRIMES if all(length % each for length in lengths)), _PRIMES[0])
+    other = passes.trace(shape._replace(rows=_OTHER_ROWS), _Growths(_OTHER_ROWS, shape.rows).make_up)
     for rows in (prime, shape.rows) if shape.rows > 1 else (prime,):
-        growths = _Growths(rows)
+        growths = _Growths(rows, shape.rows, other if other.is_complete and rows == prime else None)
         trace = passes.trace(shape._replace(rows=rows), growths.make_up)
         if trace.is_complete:
             return Reductions(*([growths.reduction(trace, at) for at in each] for each in (trace.outputs, trace.parts)))

@@ -11,7 +11,8 @@ from raymx.messages import RowRule
 from raymx.network import operators as ops
 from raymx.splitting.tracer import ASSIGN, CONSTANT, DATA, LABEL, OVERWRITE, Node
 
-_SETS_A_SHAPE = ops.RESHAPES | ops.BROADCASTS | ops.FILLS | {"tile", "repeat"}  # Their attributes may name the rows.
+_SETS_A_SHAPE = ops.RESHAPES | ops.BROADCASTS | ops.FILLS | {"tile", "repeat"}
+_SHAPE_ATTRIBUTES = {"shape", "newshape", "size", "target_shape", "reps", "repeats"}
 _LINEAR = ops.COPIES | ops.RESHAPES | ops.SUMS | ops.MEANS | ops.SCALAR_PRODUCTS | ops.SCALAR_DIVISIONS
 _LINEAR |= ops.OWN_LOSSES
 _FLATTENING_LOSSES = ops.LOSSES - ops.OWN_LOSSES
@@ -80,7 +81,7 @@ class RowFollower:
         axes = [axis for axis, (one, another) in enumerate(zip(node.shape, other.shape)) if one != another]
         kinds = {each.flow.kind for each in operands}
         flow = None
-        if node.attrs != other.attrs and node.op not in _SETS_A_SHAPE and node.op != CONSTANT:
+        if _arguments_differ(node, other) and node.op != CONSTANT:
             flow = self._divided_by_rows(node, other, kinds)
         elif not axes:
             flow = self._without_rows(node, other, operands)
@@ -158,6 +159,12 @@ class RowFollower:
         return None
 
 
+def _arguments_differ(node: Node, other: Node) -> bool:
+    """Apart from a shape that names the rows."""
+    names = {name for name, _ in node.attrs.items() ^ other.attrs.items()}
+    return bool(names - _SHAPE_ATTRIBUTES if node.op in _SETS_A_SHAPE else names)
+
+
 def _is_mixed_along_rows(node: Node, operand: _Operand) -> bool:
     rank = len(operand.shape)
     axes = ops.MIXED_AXES[node.op](node.attrs, operand.place, rank)
@@ -179,7 +186,7 @@ def _blame(node: Node, other: Node, operands: Sequence[_Operand]) -> str:
     kinds = {each.flow.kind for each in operands}
     if kinds <= {"same"}:
         return f"has an array that depends on the number or the order of the rows ({node.op})"
-    if node.attrs != other.attrs and node.op not in _SETS_A_SHAPE:
+    if _arguments_differ(node, other):
         return f"gives {node.op} an argument that depends on the number of rows"
     if kinds & {"sum", "mean"}:
         return f"uses a sum or a mean over the rows in {node.op}"

@@ -7,6 +7,7 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import mxnet as mx
@@ -17,7 +18,7 @@ from raymx.mxnet_private import shape_only
 from raymx.mxnet_private.numpy_mode import NumpyMode
 from raymx.network import interception
 from raymx.network.graph import Graph
-from raymx.network.operators import INDEX
+from raymx.network.operators import BATCH_NORMS, INDEX, setting
 
 # These stand where a Node has its operator, and are none of MXNet's.
 DATA = "data"
@@ -110,7 +111,7 @@ class Tracer:
         arrays = [shape_only.empty(shape, dtype, is_numpy=is_numpy) for shape, dtype in forms]
         if self._is_noting:
             for array in arrays:
-                self._add(op, attrs, places, array)
+                self._add(_as_run(op, attrs), attrs, places, array)
         return arrays if is_list or len(arrays) > 1 else arrays[0]
 
     @contextlib.contextmanager
@@ -141,10 +142,15 @@ class Tracer:
         if view is owner:
             return view
         self._with_views |= {owner.handle.value, view.handle.value}
+        if owner.handle.value in self._weights and len(inputs) == 1:  # Indices would make a copy.
+            self._weights[view.handle.value] = self._weights[owner.handle.value]
         return self._add(op, attrs, inputs, view)
 
     def _set_item(self, plain: Any, target: Any, key: Any, value: Any) -> None:
         op, attrs, indices = _describe_key(key, target.shape)
+        if attrs["axis"] == "()" and isinstance(value, Real):
+            self._write("_full", {"value": str(float(value))}, [], target)
+            return
         if not any(map(self.lacks_values, [target, value, *indices])):  # As when NumPy's array becomes MXNet's.
             with self._as_one_operator(), interception.invoking(None):
                 plain(target, key, value)
@@ -157,7 +163,7 @@ class Tracer:
             attrs["value"] = xxhash.xxh3_64_hexdigest(np.asarray(value).tobytes())
         if attrs["axis"] != "()":
             self._write(op, attrs, [self.place_of(target), *inputs, *map(self.place_of, indices)], target)
-        elif inputs or np.ndim(value) == 0:
+        elif inputs:
             self._write("broadcast_to", attrs, inputs, target)
         else:
             self._write("assignment from NumPy", attrs, inputs, target)
@@ -191,7 +197,7 @@ class Tracer:
             attrs = {name: str(value) for name, value in node.get("attrs", {}).items() if not name.startswith("__")}
             inputs = tuple(places[each[0], each[1]] for each in node["inputs"])
             places[entry] = len(self.nodes)
-            self.nodes.append(Node(node["op"], attrs, inputs, shape, entry))
+            self.nodes.append(Node(_as_run(node["op"], attrs), attrs, inputs, shape, entry))
         return places
 
     def call_graph(self, graph: Graph, arrays: Mapping[str, Any]) -> list[Any]:
@@ -206,6 +212,12 @@ class Tracer:
                 raise ReadsValues
             outputs.append(self.new_array("_copy", "", shape, dtype or np.float32, [place]))
         return outputs
+
+
+def _as_run(op: str, attrs: Mapping[str, str]) -> str:
+    """In predict mode, BatchNorm uses its running statistics, but its backward pass still sums over the batch."""
+    is_odd = op in BATCH_NORMS and mx.autograd.is_recording() and not mx.autograd.is_training()
+    return f"{op} in predict mode" if is_odd and not setting(attrs, "use_global_stats") else op
 
 
 def _shapes_of(

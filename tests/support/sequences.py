@@ -9,7 +9,7 @@ import raymx
 WORDS = 12
 
 
-def lstm(layout, dropout=0.0):
+def lstm(layout, dropout=0.0, normalization="valid"):
     def sym_gen(length):
         cell = mx.rnn.FusedRNNCell(5, num_layers=2, dropout=dropout, prefix="lstm_")
         words = mx.sym.Embedding(mx.sym.var("data"), input_dim=WORDS, output_dim=4, name="embed")
@@ -17,7 +17,7 @@ def lstm(layout, dropout=0.0):
         scores = mx.sym.FullyConnected(mx.sym.reshape(hidden, (-1, 5)), num_hidden=WORDS, name="out")
         label = mx.sym.reshape(mx.sym.var("softmax_label"), -1)
         loss = mx.sym.SoftmaxOutput(
-            scores, label, use_ignore=True, ignore_label=0, normalization="valid", name="softmax"
+            scores, label, use_ignore=True, ignore_label=0, normalization=normalization, name="softmax"
         )
         return loss, ("data",), ("softmax_label",)
 
