@@ -245,6 +245,10 @@ class Halves(msgspec.Struct, frozen=True, array_like=True):
 
     rules: tuple[RowRule, ...]
     entries: tuple[Entry, ...] = ()  # For a Symbol with loss layers. Otherwise they are the network's outputs.
+    # With a loss function, the traces may show that some work can be spared.
+    network_may_draw: bool = True
+    loss_may_draw: bool = True
+    loss_may_read_weights: bool = True
 
 
 class Slice(msgspec.Struct, frozen=True, array_like=True):

@@ -33,25 +33,28 @@ def scenes(rows=8):
 
 
 def without_statistics(block):
-    """BatchNorm uses its running statistics, and nothing drops out, so that slices can equal the batch."""
     if isinstance(block, mx.gluon.nn.BatchNorm):
         block._kwargs["use_global_stats"] = True
     elif isinstance(block, mx.gluon.SymbolBlock):
         graph = Graph(block._cached_graph[1])
         graph.rewrite(rewrites.as_in_inference)
         block._cached_graph = (block._cached_graph[0], graph.symbol())
+
+
+def without_dropout(block):
+    """Each slice would draw masks of its own."""
     vars(block).update(
         {name: 0 for name in ("_rate", "_dropout", "zoneout_states", "zoneout_outputs") if name in vars(block)}
     )
 
 
-def twins(make, sample):
+def twins(make, sample, prepare=without_dropout):
     """Two networks with the same weights."""
     nets = []
     for _ in range(2):
         mx.random.seed(0)
         net = make()
-        net.apply(without_statistics)
+        net.apply(prepare)
         net.initialize()
         net(*sample)
         nets.append(net)
@@ -104,10 +107,14 @@ def test_ssd():
     from gluoncv.utils.metrics import VOC07MApMetric
 
     image = mx.nd.zeros((1, 3, SIZE, SIZE))
-    net, oracle = twins(lambda: model_zoo.ssd_300_mobilenet0_25_custom(CLASSES, pretrained_base=False), [image])
-    for each in (net, oracle):  # GluonCV draws the extra layers' variances at random, and half come out negative.
-        for variance in each.collect_params(".*moving_var").values():
-            internals.assign(variance, mx.nd.ones(variance.shape))
+    # Its last layers have one value for each row. With statistics of so few, rounding alone moves a step by 5%.
+    net, oracle = twins(
+        lambda: model_zoo.ssd_300_mobilenet0_25_custom(CLASSES, pretrained_base=False), [image], without_statistics
+    )
+    # GluonCV draws the extra layers' variances at random, and half come out negative. MXNet overwrites their gammas.
+    for each in (net, oracle):
+        for parameter in each.collect_params(".*(moving_var|expand.*gamma)").values():
+            internals.assign(parameter, mx.nd.ones(parameter.shape))
     with mx.autograd.train_mode():
         anchors = oracle(image)[2]
     rows, held_out = detection_data(

@@ -30,7 +30,11 @@ def to_ndarray(array: Any, dtype: Any = None, ctx: Any = HOST) -> Any:
         array = array if array.has_canonical_format else array.tocoo().tocsr()
         parts = (array.data, array.indices, array.indptr)
         return mx.nd.sparse.csr_matrix(parts, shape=array.shape, ctx=ctx, dtype=dtype)
-    return mx.nd.array(array, ctx=ctx, dtype=dtype)
+    if not (isinstance(array, np.ndarray) and array.ndim and array.size):
+        return mx.nd.array(array, ctx=ctx, dtype=dtype)
+    copy = mx.nd.ndarray.empty(array.shape, ctx, dtype)
+    copy._sync_copyfrom(array)  # What `mx.nd.array` comes to, in a tenth of its time.
+    return copy
 
 
 class Staged:

@@ -71,6 +71,11 @@ def gluon_objects_in(thing: Any, seen: set[int]) -> Iterator[Any]:
                 yield from gluon_objects_in(held, seen)
 
 
+def gluon_objects_held_by(thing: Any) -> list[Any]:
+    seen = {id(thing)}
+    return [found for held in _held_by(thing) for found in gluon_objects_in(held, seen)]
+
+
 def _held_by(thing: Any) -> list[Any]:
     """Of a container it gives only the first few, since one may hold a whole dataset."""
     if isinstance(thing, FunctionType):

@@ -1,6 +1,7 @@
 """Running a Gluon Block under autograd."""
 
 import contextlib
+import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -65,8 +66,9 @@ class BlockProgram(Program):
 
     def runner(self, weights: Weights, gradient: np.ndarray, device: Device, *, copy: bool = False) -> Runner:
         with self.mode.active():
-            if self.as_graph:
-                return BlockGraphRunner(self.as_graph, weights, gradient, device, copy)
+            if self.as_graph and not self.keeps_state:
+                as_graph = dataclasses.replace(self.as_graph, variables=self.variables, is_in_team=self.is_in_team)
+                return BlockGraphRunner(as_graph, weights, gradient, device, copy)
             return BlockRunner(self, weights, gradient, device)
 
     def predictor(
@@ -148,11 +150,12 @@ class BlockRunner:
         self.attributes = self._copy.attributes
         self.refresh = self._binding.refresh
         # These last from one half of a pass to the other.
+        self._halves = Halves(())
         self._outputs: Any = None
         self._parts: list[Any] = []
 
-    def _running(self, seed: int) -> contextlib.AbstractContextManager[None]:
-        return self._program.running(seed if self._program.may_draw else None)
+    def _running(self, seed: int, may_draw: bool = True) -> contextlib.AbstractContextManager[None]:
+        return self._program.running(seed if self._program.may_draw and may_draw else None)
 
     def begin(self, batch: Batch, seed: int, scales: Sequence[float], late: PendingKeys) -> list[Callable[[], None]]:
         return []  # A Block's own code may read any value.
@@ -185,7 +188,8 @@ class BlockRunner:
         return {key: self._values[key].asnumpy().tobytes() for key in keys}
 
     def forward(self, batch: Batch, seed: int, halves: Halves, monitor: Any = None) -> list[np.ndarray]:
-        with self._running(seed):
+        self._halves = halves
+        with self._running(seed, halves.network_may_draw):
             self._binding.begin_slice()
             with mx.autograd.record():
                 self._outputs, self._parts = self._copy.forward(batch, with_loss=False)
@@ -193,7 +197,7 @@ class BlockRunner:
 
     def loss(self, joined: Sequence[np.ndarray], labels: Batch, seed: int) -> tuple[Gradients, Outcome]:
         program = self._program
-        with self._running(seed):
+        with self._running(seed, self._halves.loss_may_draw):
             arrays = [program.mode.convert(to_ndarray(each, ctx=self._ctx)) for each in joined]
             for array in arrays:
                 array.attach_grad()
@@ -203,13 +207,14 @@ class BlockRunner:
             given = program.arguments(labels, self._ctx, are_labels=True)
             with mx.autograd.record(), self._copy.active():
                 parts = as_list(self._copy.loss(losses.with_leaves(self._outputs, leaves), *given))
-            self._parts = [parts[place] for place in program.parts.trained]
-            return losses.gradients_of(arrays, self._parts), Outcome(list(joined), _to_numpy(parts))
+            trained = [parts[place] for place in program.parts.trained]
+            self._parts = trained if self._halves.loss_may_read_weights else []
+            return losses.gradients_of(arrays, trained), Outcome(list(joined), _to_numpy(parts))
 
     def backward(self, gradients: Gradients, seed: int, share: float) -> Outcome:
         """The runner that has computed the loss goes back from that too, for the weights that it reads."""
         mode = self._program.mode
-        with self._running(seed):
+        with self._running(seed, bool(self._parts) and self._halves.loss_may_draw):
             heads = [(part, part.as_nd_ndarray().ones_like()) for part in self._parts]
             for output, gradient in zip(as_list(self._outputs), gradients):
                 if gradient is not None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import mxnet as mx
@@ -26,6 +26,12 @@ def is_random(op: str) -> bool:
     """Whether an operator may draw random numbers, with some attributes."""
     is_numpys = op.startswith("_np") and any(word in op for word in _RANDOM_NUMPY)
     return is_numpys or op.startswith(_RANDOM_PREFIXES) or op in ("Dropout", "RNN")
+
+
+def may_draw(op: str, attrs: Mapping[str, Any]) -> bool:
+    """Whether an operator may draw random numbers, with these attributes."""
+    rate = float(attrs.get("p", 0 if op == "RNN" else 1)) if op in ("Dropout", "RNN") else 1
+    return bool(is_random(op) and rate) or attrs.get("act_type") == "rrelu"
 
 
 def attribute(node: Node, name: str, default: str = "") -> str:
@@ -108,11 +114,7 @@ class Graph:
 
     def may_draw(self) -> bool:
         """Whether a pass may use random numbers."""
-        return self.runs_python() or any(
-            (is_random(node["op"]) and float(attribute(node, "p", "0" if node["op"] == "RNN" else "1")))
-            or attribute(node, "act_type") == "rrelu"
-            for node in self.nodes
-        )
+        return self.runs_python() or any(may_draw(node["op"], node.get("attrs", {})) for node in self.nodes)
 
     def ops(self) -> set[str]:
         """With those in the bodies of its loops."""

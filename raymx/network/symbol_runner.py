@@ -432,12 +432,12 @@ class SymbolRunner:
         assert self._first_half
         program = self._program
         ctx = self._executors.device.ctx
+        _, halves, bucket, _ = self._first_half
         if self._loss is not None:
-            with program.running(seed if program.loss_may_draw else None):
+            with program.running(seed if program.loss_may_draw and halves.loss_may_draw else None):
                 outputs, parts = self._apply_loss([to_ndarray(each, ctx=ctx) for each in joined], labels)
                 gradients = losses.gradients_of(outputs, [parts[place] for place in program.parts.trained])
                 return gradients, self._outcome(Outcome([]), joined, parts)
-        _, halves, bucket, _ = self._first_half
         key = (bucket, halves.entries, *(each.shape for each in joined))
         if self._second_half is None or self._second_half[0] != key:
             with program.mode.active():

@@ -30,7 +30,7 @@ def run_in_halves(
         arrays = [array[:0] if rule.kind == "same" else array for rule, array in zip(halves.rules, arrays)]
     slices = lane.gather(_packed((arrays, _labels_only(batch, labels))))
     if piece.index:
-        gradients = pickle.loads(lane.scatter(()).data)
+        gradients = pickle.loads(lane.await_scatter().data)
         return Passed(runner.backward(gradients, piece.seed, piece.share), None)
     by_slice, batches = zip(*(pickle.loads(each.data) for each in slices))
     rows = [each.rows for each in batches]
@@ -41,7 +41,7 @@ def run_in_halves(
     )
     gradients, scored = runner.loss(joined, whole, derive_seed(piece.seed, "loss"))
     own, *others = _cut(halves.rules, gradients, rows)
-    lane.scatter([np.zeros(0, np.uint8), *map(_packed, others)])
+    lane.scatter(list(map(_packed, others)))
     ended = runner.backward(own, piece.seed, piece.share)
     return Passed(
         ended._replace(outputs=scored.outputs, losses=scored.losses, computed_labels=scored.computed_labels), whole

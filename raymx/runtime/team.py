@@ -26,6 +26,7 @@ from raymx.runtime.collectives import Collectives
 from raymx.wire.packet import Network, Packet
 
 STALL_S = 2.0  # A slice that has waited for so long has the server look for a deadlock.
+_SCATTER = ("the gradient of the loss", m.Collective("scatter", {}, []))
 tickets = itertools.count()  # For all that a worker asks of servers.
 Requests = Mapping[str, tuple[Any, list[np.ndarray]]]  # By server, a message that has a ticket, and its arrays.
 
@@ -176,11 +177,15 @@ class Team:
         answers = {server: self._request(member, server, *request) for server, request in requests.items()}
         return {server: answer.result() for server, answer in answers.items()}
 
-    def call(self, member: int, title: str, call: m.Collective, arrays: Sequence[np.ndarray]) -> Any:
-        """A collective of all the step's slices. Returns this one's arrays, or None once the team has failed."""
+    def contribute(self, member: int, title: str, call: m.Collective, arrays: Sequence[np.ndarray]) -> Future[Any]:
+        """To a collective of all the step's slices."""
         members = list(range(self.order.total))
         message = m.Contribute(next(tickets), self.order.ticket, title, title, members, member, call)
-        answer = self._request(member, self._server, message, arrays)
+        return self._request(member, self._server, message, arrays)
+
+    def call(self, member: int, title: str, call: m.Collective, arrays: Sequence[np.ndarray]) -> Any:
+        """Contributes, and waits. Returns this slice's arrays, or None once the team has failed."""
+        answer = self.contribute(member, title, call, arrays)
         while True:
             used_s = time.process_time()
             with contextlib.suppress(futures.TimeoutError):
@@ -266,9 +271,12 @@ class Lane:
         """The first slice gets every slice's array, and the others nothing."""
         return self._call("the joining of the outputs", m.Collective("gather", {}, []), [array])
 
-    def scatter(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
-        """The first slice gives an array for each, and the others nothing."""
-        return self._call("the gradient of the loss", m.Collective("scatter", {}, []), arrays)[0]
+    def scatter(self, arrays: Sequence[np.ndarray]) -> None:
+        """For the first slice, which gives an array for each of the others, and does not wait."""
+        self._team.contribute(self.member, *_SCATTER, [np.zeros(0, np.uint8), *arrays])
+
+    def await_scatter(self) -> np.ndarray:
+        return self._call(*_SCATTER, ())[0]
 
     def fetch(self, requests: Requests) -> dict[str, Sequence[np.ndarray]]:
         with seeding.lent():

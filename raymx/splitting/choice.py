@@ -9,11 +9,12 @@ from collections.abc import Collection, Sequence
 from raymx.batch import BatchShape
 from raymx.messages import Halves, RowRule
 from raymx.network import operators as ops
+from raymx.network.graph import may_draw
 from raymx.network.program import Program
 from raymx.plan.split import Split, Weighting
 from raymx.splitting.passes import Passes, Trace, ancestors, descendants
 from raymx.splitting.rows import SAME, Flow, RowFollower
-from raymx.splitting.tracer import ASSIGN, CONSTANT, LABEL, OVERWRITE, WEIGHT, Node
+from raymx.splitting.tracer import ASSIGN, CONSTANT, FUNCTION, LABEL, OVERWRITE, WEIGHT, Node
 
 
 def choose_split(passes: Passes, shape: BatchShape, slice_rows: Collection[int]) -> Split:
@@ -117,9 +118,27 @@ class _Choice:
             if "rows" not in weightings or not any(each.op in ops.LOSSES for each in self._nodes):
                 return Split(weightings=weightings, outputs=self._rules(whole.outputs), losses=self._rules(whole.parts))
             reason = "is a mean, and a loss layer before it ignores that"
-        if self._program.loss is None or getattr(self._program, "as_graph", None) or not self._can_run_loss_apart():
+        trained = getattr(self._program, "as_graph", None) or self._program
+        if trained.loss is None or not self._can_run_loss_apart():
             return Split.whole(f"the loss {reason}, and cannot be run apart from the network")
-        return Split(halves=Halves(self._rules(whole.outputs)), reason=f"the loss {reason}")
+        return Split(halves=self._halves_of_loss_function(), reason=f"the loss {reason}")
+
+    def _halves_of_loss_function(self) -> Halves:
+        whole = self._whole
+        network = self._nodes[: whole.loss_start]
+        loss = self._nodes[whole.loss_start :]
+        is_unseen = bool(whole.problem) or any(each.op in ("Custom", FUNCTION) for each in loss)
+        return Halves(
+            self._rules(whole.outputs),
+            network_may_draw=any(may_draw(each.op, each.attrs) for each in network),
+            loss_may_draw=is_unseen or any(may_draw(each.op, each.attrs) for each in loss),
+            loss_may_read_weights=is_unseen or any(self._nodes[place].op == WEIGHT for place in self._read_by_loss()),
+        )
+
+    def _read_by_loss(self) -> set[int]:
+        """Its own nodes, and those that it reads other than through the network's outputs."""
+        places = [*range(self._whole.loss_start or 0, len(self._nodes)), *self._whole.parts]
+        return ancestors(self._nodes, places, lambda node: node.op == ops.OUTPUT)
 
     def _networks_problem(self) -> str | None:
         whole = self._whole
@@ -148,8 +167,7 @@ class _Choice:
         places = range(start, len(self._nodes))
         if any(self._nodes[place].op != OVERWRITE for place in self._with_effects(places)):
             return False
-        read = ancestors(self._nodes, [*places, *self._whole.parts], lambda node: node.op == ops.OUTPUT)
-        return all(self._nodes[place].op in (WEIGHT, CONSTANT, LABEL) for place in read if place < start)
+        return all(self._nodes[at].op in (WEIGHT, CONSTANT, LABEL) for at in self._read_by_loss() if at < start)
 
 
 def _has_statistics(node: Node) -> bool:
