@@ -1,6 +1,6 @@
-"""A GAN on scikit-learn's digits, with a loop of its own: `raymx launch -n 2 loop_gan.py`, or plain `python`.
+"""A GAN on scikit-learn's digits, with a loop of its own: `raymx launch -n 2:4 loop_gan.py`, or plain `python`.
 
-Only the two `for` lines and the last test of the rank know of raymx. Kill any rank, and the digest stays the same.
+Only the two `for` lines know of raymx. Kill a worker or the script's own process, and the digest stays the same.
 """
 
 import argparse
@@ -23,21 +23,21 @@ np.random.seed(0)
 
 NOISE = 16
 images = (load_digits().data / 8 - 1).astype("float32")
-loader = gluon.data.DataLoader(images, batch_size=32, shuffle=True)
+loader = gluon.data.DataLoader(images, batch_size=256, shuffle=True)
 
 generator = nn.HybridSequential()
-generator.add(nn.Dense(128), nn.BatchNorm(), nn.Activation("relu"), nn.Dense(64, "tanh"))
+generator.add(nn.Dense(512, "relu"), nn.Dense(512), nn.BatchNorm(), nn.Activation("relu"), nn.Dense(64, "tanh"))
 critic = nn.HybridSequential()
-critic.add(nn.Dense(128), nn.LeakyReLU(0.2), nn.Dropout(0.2), nn.Dense(1))
+critic.add(nn.Dense(512), nn.LeakyReLU(0.2), nn.Dense(512), nn.LeakyReLU(0.2), nn.Dropout(0.2), nn.Dense(1))
 generator.initialize(mx.init.Xavier())
 critic.initialize(mx.init.Xavier())
-adam = {"learning_rate": 0.002, "beta1": 0.5}
+adam = {"learning_rate": 0.0005, "beta1": 0.5}
 generator_trainer = gluon.Trainer(generator.collect_params(), "adam", adam)
 critic_trainer = gluon.Trainer(critic.collect_params(), "adam", adam)
 loss = gluon.loss.SigmoidBinaryCrossEntropyLoss()
 
 for epoch in raymx.resumable(range(args.num_epoch)):
-    for real in raymx.resumable(raymx.shard(loader)):
+    for real in raymx.resumable(loader):
         ones = mx.nd.ones(len(real))
         with autograd.record():
             fake = generator(mx.nd.random.normal(shape=(len(real), NOISE)))
@@ -50,8 +50,7 @@ for epoch in raymx.resumable(range(args.num_epoch)):
         generator_trainer.step(len(real))
     print(f"epoch {epoch}: the critic's loss is {critic_loss.mean().asscalar():.3f}")
 
-if raymx.rank() == 0:
-    drawn = generator(mx.nd.random.normal(shape=(1000, NOISE))).asnumpy()
-    print("error of the mean image", np.abs(drawn.mean(0) - images.mean(0)).mean())
-    generator.save_parameters("generator.params")
-    print("digest", hashlib.sha256(Path("generator.params").read_bytes()).hexdigest())
+drawn = generator(mx.nd.random.normal(shape=(1000, NOISE))).asnumpy()
+print("error of the mean image", np.abs(drawn.mean(0) - images.mean(0)).mean())
+generator.save_parameters("generator.params")
+print("digest", hashlib.sha256(Path("generator.params").read_bytes()).hexdigest())

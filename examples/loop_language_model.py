@@ -1,6 +1,6 @@
 """An LSTM on Sherlock Holmes that carries its state from batch to batch, and cuts its rate by hand.
 
-`raymx launch -n 2 loop_language_model.py --data FOLDER` gives each rank one stretch of the text.
+Under `raymx launch -n 2:4 loop_language_model.py --data FOLDER`, each worker has some columns of the text.
 """
 
 import argparse
@@ -17,15 +17,15 @@ import raymx
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, required=True, help="the folder with sherlockholmes.train.txt and .valid.txt")
-parser.add_argument("--num-epoch", type=int, default=3)
+parser.add_argument("--num-epoch", type=int, default=2)
 parser.add_argument("--lr", type=float, default=10)
 args = parser.parse_args()
 mx.random.seed(0)
 np.random.seed(0)
 
 WORDS = 1000
-WIDTH = 64
-BATCH = 16
+WIDTH = 200
+BATCH = 32
 STEPS = 20
 texts = {part: (args.data / f"sherlockholmes.{part}.txt").read_text().split() for part in ("train", "valid")}
 ids = {word: at for at, (word, _) in enumerate(Counter(texts["train"]).most_common(WORDS - 1), 1)}
@@ -65,7 +65,7 @@ def train() -> None:
     best = math.inf
     for epoch in raymx.resumable(range(args.num_epoch)):
         state = model.lstm.begin_state(BATCH)
-        for at, (words, following) in raymx.resumable(enumerate(raymx.shard(train_batches, contiguous=True))):
+        for at, (words, following) in raymx.resumable(enumerate(train_batches)):
             with autograd.record():
                 scores, state = model(words, [each.detach() for each in state])
                 cost = loss(scores, following).mean()
@@ -76,8 +76,7 @@ def train() -> None:
                 print(f"epoch {epoch}, batch {at}: loss {cost.asscalar():.3f}")
         if (figure := perplexity()) < best:
             best = figure
-            if raymx.rank() == 0:
-                model.save_parameters("holmes.params")
+            model.save_parameters("holmes.params")
         args.lr /= 2
         trainer.set_learning_rate(args.lr)
 
@@ -90,6 +89,5 @@ trainer = gluon.Trainer(model.collect_params(), "sgd", {"learning_rate": args.lr
 loss = gluon.loss.SoftmaxCrossEntropyLoss()
 train()
 model.load_parameters("holmes.params")
-if raymx.rank() == 0:
-    print("perplexity", perplexity())
-    print("digest", hashlib.sha256(Path("holmes.params").read_bytes()).hexdigest())
+print("perplexity", perplexity())
+print("digest", hashlib.sha256(Path("holmes.params").read_bytes()).hexdigest())

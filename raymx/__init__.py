@@ -16,7 +16,6 @@ from raymx.errors import (
     InputError,
     RaymxError,
     RaymxWarning,
-    UnsharedRanksWarning,
     WorkerError,
 )
 from raymx.loops import rank, resumable, shard, size
@@ -24,6 +23,7 @@ from raymx.settings import Checkpoints, Store, Workers
 
 if TYPE_CHECKING:
     from raymx import callbacks, data, events, kvstore
+    from raymx.in_process import parallel
     from raymx.launch import run
     from raymx.model import Model
     from raymx.trainer import Result, Status, Trainer
@@ -44,20 +44,27 @@ __all__ = [
     "Status",
     "Store",
     "Trainer",
-    "UnsharedRanksWarning",
     "WorkerError",
     "Workers",
     "callbacks",
     "data",
     "events",
     "kvstore",
+    "parallel",
     "rank",
     "resumable",
     "run",
     "shard",
     "size",
 ]
-_HOMES = {"Model": "model", "Result": "trainer", "Status": "trainer", "Trainer": "trainer", "run": "launch"}
+_HOMES = {
+    "Model": "model",
+    "Result": "trainer",
+    "Status": "trainer",
+    "Trainer": "trainer",
+    "run": "launch",
+    "parallel": "in_process",
+}
 
 
 def __getattr__(name: str) -> Any:

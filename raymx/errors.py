@@ -39,10 +39,6 @@ class InexactResumeWarning(RaymxWarning):
     """After a loss or a resume, the run will not go on exactly as an undisturbed one would."""
 
 
-class UnsharedRanksWarning(RaymxWarning):
-    """The ranks of a script each train a model of their own."""
-
-
 class CheckpointWarning(RaymxWarning):
     """A checkpoint was passed over."""
 
@@ -65,6 +61,12 @@ def gist(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).split("Stack trace:")[0].splitlines()]
     text = " ".join(line for line in lines if line and not line.startswith(("Traceback (most", "File ")))
     return re.sub(r"\[\d\d:\d\d:\d\d\] \S+:\d+: |MXNetError: ", "", text) or type(error).__name__
+
+
+def cause_in(error: BaseException) -> str:
+    """The line that names the cause, of an error that may hold a member's traceback."""
+    lines = re.findall(r"(?m)^[\w.]*(?:Error|Exception): (?!Traceback).*", str(error))
+    return (lines[-1] if lines else str(error).strip().splitlines()[-1])[:200]
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

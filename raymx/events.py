@@ -1,5 +1,6 @@
 """What a run tells its `callbacks`. `str(event)` is the event's log line."""
 
+import math
 import re
 import time
 from dataclasses import dataclass, field
@@ -36,16 +37,17 @@ class StepDone(Event):
     nbatch: int  # The step's place in its epoch, from 0.
     rows: int
     workers: int
-    learning_rate: float  # As applied.
+    learning_rate: float  # As applied. NaN for a one-device script, which applies its own.
     seconds: float
-    phases: dict[str, float]  # The seconds, split into data, compute, waiting, wire and update.
+    phases: dict[str, float]  # The seconds, split into data, compute, waiting, wire, and update or script.
     spans: dict[str, dict[str, float]]  # By member, the seconds of each phase that it took part in.
     staleness: int = 0  # In async mode, the steps committed while this one computed.
     metrics: dict[str, float] = field(default_factory=dict)  # Of this step's rows alone. Empty if it was skipped.
     gradient_norm: float | None = None  # Before clipping. It is computed only for clip_global_norm.
 
     def __str__(self) -> str:
-        return f"step {self.step}: {self.rows} rows at learning rate {self.learning_rate:g}"
+        rate = "" if math.isnan(self.learning_rate) else f" at learning rate {self.learning_rate:g}"
+        return f"step {self.step}: {self.rows} rows{rate}"
 
 
 @dataclass(frozen=True, kw_only=True)

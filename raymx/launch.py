@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import logging
 import os
+import pickle
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,17 +14,20 @@ from typing import Any
 
 from raymx import events, shipping
 from raymx import messages as m
-from raymx.cluster.actor_config import RankTask
+from raymx.cluster.actor_config import OneDeviceSettings, RankTask
 from raymx.cluster.ray_fleet import RayFleet
+from raymx.cluster.script_fleet import ScriptFleet
 from raymx.errors import CheckpointWarning, ClusterError, DeadNodeError, InputError, WorkerError
 from raymx.fit.script_saving import ScriptSaver, new_run
 from raymx.fit.signals import Interrupts
 from raymx.report.event_bus import EventBus
 from raymx.runtime.membership import Membership
 from raymx.script.restarts import Launch, ScriptRun
+from raymx.script.supervisor import IsForOneDevice
 from raymx.script.tasks import Call, Script
 from raymx.settings import Checkpoints, Store, Workers, check_count
 
+logger = logging.getLogger("raymx")
 Folder = str | os.PathLike[str] | Checkpoints | None
 Callbacks = Callable[[events.Event], Any] | Iterable[Callable[[events.Event], Any]]
 _ERRORS = {"DeadNodeError": DeadNodeError, "ClusterError": ClusterError}
@@ -30,19 +35,24 @@ _ERRORS = {"DeadNodeError": DeadNodeError, "ClusterError": ClusterError}
 
 @dataclass(frozen=True)
 class _Request:
-    workers: int | Workers
+    workers: int | tuple[int, int] | Workers
     store: Store
     max_restarts: int
     checkpoint: Folder
     resumable: bool
     data_parallel: bool
+    independent: bool
     callbacks: Callbacks
+
+    @property
+    def settings(self) -> Workers:
+        return self.workers if isinstance(self.workers, Workers) else Workers(self.workers)
 
 
 def run(
     fn: Callable[..., Any],
     *,
-    workers: int | Workers,
+    workers: int | tuple[int, int] | Workers,
     servers: int | None = None,
     args: Sequence[Any] = (),
     max_restarts: int = 0,
@@ -50,37 +60,43 @@ def run(
     checkpoint: Folder = None,
     resumable: bool = False,
     data_parallel: bool = False,
+    independent: bool = False,
     callbacks: Callbacks = (),
 ) -> list[Any]:
-    """Call `fn(*args)` on every worker, where `mx.kv.create("dist_sync")` is raymx's. Returns the results by rank."""
+    """Call `fn(*args)` on every worker, where `mx.kv.create("dist_sync")` is raymx's. Returns the results by rank.
+
+    A function for one device is called once, and its result stands for each of the least number of workers.
+    """
     if not callable(fn):
         raise InputError(f"fn must be a function, not {fn!r}")
     store = Store(servers=servers, ports=ports)
-    request = _Request(workers, store, max_restarts, checkpoint, resumable, data_parallel, callbacks)
+    request = _Request(workers, store, max_restarts, checkpoint, resumable, data_parallel, independent, callbacks)
     ended = _launch(Call(fn, tuple(args)), request)
     if ended.failure:
         raise _ERRORS.get(ended.failure.error, WorkerError)(ended.failure.text)
-    return [ended.results[rank] for rank in sorted(ended.results)]
+    results = [ended.results[rank] for rank in sorted(ended.results)]
+    return results * (request.settings.least // len(results))
 
 
 def run_script(
     path: str | os.PathLike[str],
     arguments: Sequence[str] = (),
     *,
-    workers: int | Workers,
+    workers: int | tuple[int, int] | Workers,
     servers: int | None = None,
     max_restarts: int = 0,
     ports: tuple[int, int] | None = None,
     checkpoint: Folder = None,
     resumable: bool = False,
     data_parallel: bool = False,
+    independent: bool = False,
     callbacks: Callbacks = (),
 ) -> int:
     """What `raymx launch` does. Returns the first failing rank's exit code, or 0."""
     if not os.path.isfile(path):
         raise InputError(f"there is no script {path}")
     store = Store(servers=servers, ports=ports)
-    request = _Request(workers, store, max_restarts, checkpoint, resumable, data_parallel, callbacks)
+    request = _Request(workers, store, max_restarts, checkpoint, resumable, data_parallel, independent, callbacks)
     ended = _launch(Script.read(Path(path).resolve(), arguments), request)
     if ended.failure:
         print(f"raymx: {ended.failure.text}", file=sys.stderr)
@@ -89,31 +105,49 @@ def run_script(
 
 def _launch(task: Call | Script, request: _Request) -> ScriptRun:
     check_count("max_restarts", request.max_restarts, 0)
-    settings = request.workers if isinstance(request.workers, Workers) else Workers(request.workers)
-    if not isinstance(settings.count, int):
-        raise InputError(f"a script with its own loop has a fixed number of workers, not {settings.count!r}")
+    count = request.settings.count
+    is_one_device = bool(request.data_parallel or isinstance(count, tuple) or "shard" in task.mentioned())
+    if is_one_device and request.independent:
+        raise InputError(
+            "independent ranks need a fixed number of workers, and neither shard nor data_parallel, which run the "
+            "script once"
+        )
+    if count is None and not is_one_device:
+        raise InputError("a script with ranks has a fixed number of workers. Give one, or pass data_parallel=True.")
+    try:
+        return _launch_as(task, request, is_one_device=is_one_device, has_called_shard=False)
+    except IsForOneDevice:
+        logger.warning(
+            "the script has called raymx.shard, so it starts again and runs once. --data-parallel spares that"
+        )
+        return _launch_as(task, request, is_one_device=True, has_called_shard=True)
+
+
+def _launch_as(task: Call | Script, request: _Request, *, is_one_device: bool, has_called_shard: bool) -> ScriptRun:
+    settings = request.settings
     packed = shipping.pack(task, "fn with its args")
-    run = new_run(task.identity(), settings.count)
+    run = new_run(task.identity(), settings.least, is_one_device=is_one_device)
     bus = EventBus(verbose=True, around_callbacks=contextlib.nullcontext)
     interrupts = Interrupts()
     with contextlib.ExitStack() as stack:
         stack.enter_context(bus.listening([request.callbacks] if callable(request.callbacks) else request.callbacks))
-        saver = None if request.checkpoint is None else stack.enter_context(_saving(request.checkpoint, run, bus))
-        run = saver.run if saver else run
+        saver = None
+        if request.checkpoint is not None:
+            saver = stack.enter_context(_saving(request.checkpoint, run, bus, has_called_shard))
+            run = saver.run
         tasks = _Tasks(task, packed, run, saver)
-        fleet = RayFleet(settings, request.store.ports, verbose=False, rank_task=tasks.for_node, hash_seed=run["seed"])
-        stack.enter_context(contextlib.closing(fleet))
+        membership, one_device = stack.enter_context(_members(request, run, tasks))
         resumes_from = saver.resumes_from if saver else None
-        fleet.check_room(1 if resumes_from else settings.count)
+        membership.fleet.check_room(1 if resumes_from else settings.least)
         launch = Launch(
             max_restarts=request.max_restarts,
             is_resumable=bool(saver or request.resumable or "resumable" in tasks.mentioned),
             options=m.RankOptions(
                 seed=run["seed"],
                 fits_are_resumable=bool(request.resumable),
-                is_data_parallel=bool(request.data_parallel),
+                are_independent=bool(request.independent),
                 has_checkpoint=bool(saver),
-                will_shard="shard" in tasks.mentioned and not request.data_parallel,
+                one_device=pickle.dumps(one_device._replace(is_resumed=bool(resumes_from))) if one_device else b"",
             ),
             resumes_from=resumes_from,
             emit=bus.emit,
@@ -121,7 +155,7 @@ def _launch(task: Call | Script, request: _Request) -> ScriptRun:
             wants_stop=lambda: interrupts.received,
             before_restart=lambda: tasks.restart(ended.is_resumable),
         )
-        ended = ScriptRun(Membership(fleet, settings, request.store), launch)
+        ended = ScriptRun(membership, launch)
         with interrupts.deferred() if saver else contextlib.nullcontext():
             _run_to_its_end(ended, saver, bus, interrupts)
     if ended.is_stopped:
@@ -129,11 +163,31 @@ def _launch(task: Call | Script, request: _Request) -> ScriptRun:
     return ended
 
 
+@contextlib.contextmanager
+def _members(
+    request: _Request, run: dict[str, Any], tasks: "_Tasks"
+) -> Iterator[tuple[Membership, OneDeviceSettings | None]]:
+    """To the launcher, a one-device script is a single rank."""
+    settings = request.settings
+    ports = request.store.ports
+    if not run["is_one_device"]:
+        fleet = RayFleet(settings, ports, verbose=False, rank_task=tasks.for_node, hash_seed=run["seed"])
+        with contextlib.closing(fleet):
+            yield Membership(fleet, settings, request.store), None
+        return
+    with contextlib.closing(ScriptFleet(settings, ports, tasks.for_node, run["seed"])) as fleet:
+        script = Workers(1, timeout_s=settings.timeout_s, start_timeout_s=settings.start_timeout_s)
+        yield Membership(fleet, script, request.store), OneDeviceSettings(settings, ports, fleet.is_private)
+
+
 def _run_to_its_end(script_run: ScriptRun, saver: ScriptSaver | None, bus: EventBus, interrupts: Interrupts) -> None:
     reason = "failed"
     try:
         script_run.run()
         reason = "interrupted" if script_run.is_stopped else "failed" if script_run.failure else "finished"
+    except IsForOneDevice:
+        reason = ""  # It goes on.
+        raise
     except Exception:
         if not interrupts.received:  # A signal to every process ends Ray too.
             raise
@@ -142,8 +196,8 @@ def _run_to_its_end(script_run: ScriptRun, saver: ScriptSaver | None, bus: Event
     finally:
         if saver and not interrupts.is_hard:
             saver.flush(script_run.keeper.latest)
-        if script_run.is_resumable:
-            bus.emit(events.FitEnded(step=script_run.keeper.step, reason=reason))
+        if reason and (script_run.is_resumable or script_run.is_one_device):
+            bus.emit(events.FitEnded(step=script_run.step, reason=reason))
     if saver and reason == "finished" and script_run.keeper.loop_seed is None:
         warnings.warn(
             "no checkpoint was written, since the script has entered no resumable loop. Wrap its loops in "
@@ -154,12 +208,12 @@ def _run_to_its_end(script_run: ScriptRun, saver: ScriptSaver | None, bus: Event
 
 
 @contextlib.contextmanager
-def _saving(folder: Any, run: dict[str, Any], bus: EventBus) -> Iterator[ScriptSaver]:
+def _saving(folder: Any, run: dict[str, Any], bus: EventBus, has_called_shard: bool) -> Iterator[ScriptSaver]:
     settings = folder if isinstance(folder, Checkpoints) else Checkpoints(folder)
     if settings.best or settings.every_steps or settings.every_s:
         raise InputError("a script's checkpoints follow its snapshots, so they take no best, every_steps or every_s")
     with contextlib.closing(ScriptSaver(settings, run, bus.emit)) as saver:
-        resumed = saver.open()
+        resumed = saver.open(may_join_ranks=has_called_shard)
         assert saver.storage.journal
         bus.add_listener(saver.storage.journal, is_first=True)
         if resumed:

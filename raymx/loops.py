@@ -1,9 +1,10 @@
-"""What a script with its own loop calls. Outside `raymx launch` and `raymx.run`, it changes nothing."""
+"""What a script with its own loop calls. Under plain `python`, it changes nothing."""
 
+import contextlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from raymx.errors import InputError
 
@@ -18,15 +19,28 @@ class Rank(Protocol):
 
     def resumable(self, iterable: Iterable[T], keep: Sequence[Any], caller: FrameType) -> Iterable[T]: ...
 
-    def shard(self, iterable: Iterable[T], contiguous: bool) -> Iterable[T]: ...
+    def start_again_as_one(self) -> NoReturn:
+        """The script has turned out to be for one device."""
 
 
 _this_rank: Rank | None = None
+_shard: Callable[[Any], Any] | None = None  # Within a one-device run.
 
 
 def become(this_rank: Rank) -> None:
     global _this_rank
     _this_rank = this_rank
+
+
+@contextlib.contextmanager
+def sharding_with(shard: Callable[[Any], Any]) -> Iterator[None]:
+    global _shard
+    before = _shard
+    _shard = shard
+    try:
+        yield
+    finally:
+        _shard = before
 
 
 def rank() -> int:
@@ -57,13 +71,12 @@ def resumable(iterable: Iterable[T], *, keep: Any = ()) -> Iterable[T]:
     return _this_rank.resumable(iterable, kept, sys._getframe(1)) if _this_rank else iterable
 
 
-def shard(iterable: Iterable[T], *, contiguous: bool = False) -> Iterable[T]:
-    """Deal whole batches to the ranks. From now on, each `gluon.Trainer` and Module averages the ranks' gradients.
-
-    The ranks take turns, unless `contiguous`: then each gets one run of batches, for state that they carry along.
-    """
+def shard(iterable: Iterable[T]) -> Iterable[T]:
+    """Mark a script as written for one device. It yields every batch, and has the workers load a DataLoader's rows."""
     _check_iterable("shard", iterable)
-    return _this_rank.shard(iterable, contiguous) if _this_rank else iterable
+    if _this_rank and not _shard:
+        _this_rank.start_again_as_one()
+    return _shard(iterable) if _shard else iterable
 
 
 def _check_iterable(name: str, iterable: Any) -> None:

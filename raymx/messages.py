@@ -575,17 +575,6 @@ class Barrier(Request, frozen=True):
     """Rank to launcher: answer when all ranks are here, with the arrays that rank 0 has sent."""
 
 
-class Gather(Request, frozen=True):
-    """Rank to launcher: answer with every rank's arrays, once each is here, is at a Barrier, or has exited."""
-
-
-class Gathered(Message, frozen=True):
-    """Launcher to rank: the answer to a Gather."""
-
-    ticket: int
-    counts: list[int]  # By rank, how many of the arrays are its own. 0 if it is not here.
-
-
 class TensorForm(msgspec.Struct, frozen=True, array_like=True):
     name: str  # For errors only.
     dtype: str
@@ -643,9 +632,9 @@ class Done(Request, frozen=True):
 class RankOptions(msgspec.Struct, frozen=True, array_like=True):
     seed: int = 0  # The same for all of a run's restarts and resumes.
     fits_are_resumable: bool = False
-    is_data_parallel: bool = False
+    are_independent: bool = False  # The ranks may each train a model of their own.
     has_checkpoint: bool = False  # Then Ctrl-C is the launcher's to handle.
-    will_shard: bool = False  # Then the ranks draw alike from the start.
+    one_device: bytes = b""  # For a one-device script, its pickled OneDeviceSettings.
 
 
 class Begin(Message, frozen=True):
@@ -713,12 +702,20 @@ class Warn(Message, frozen=True):
     text: str
 
 
+class RunOnce(Message, frozen=True):
+    """Rank to launcher: the script has called `shard`, so end the ranks and run it as a one-device script."""
+
+
+class Happened(Message, frozen=True):
+    """A one-device script to its launcher: pass on these events, which come along pickled."""
+
+
 class Files(Request, frozen=True):
     """Rank 0 to launcher: files that the script has written on another node come along."""
 
 
 # A script's snapshots. A rank's *clock* counts what it has done together with all other ranks: rounds, barriers and
-# gathers. States that the ranks had at the same clock belong together, wherever in their loops they were. What only
+# collectives. States that the ranks had at the same clock belong together, wherever in their loops they were. What only
 # some ranks do together is counted apart, in *set clocks*, each named by those ranks.
 
 
@@ -740,6 +737,10 @@ class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
     left_out: list[str]
     entry_set_clocks: dict[str, int] = {}
     set_clocks: dict[str, int] = {}
+    # The rest is for a one-device script. By index, the state of NumPy's and Python's generators before some fetches.
+    streams: dict[int, str] | None = None  # None if they were seeded for each, as a rank's are.
+    # So many ranks had a batch of `shard` in each of the loop's first so many iterations, as under release 0.1.0.
+    on_ranks: tuple[int, int] | None = None
 
 
 class EnterLoops(Request, frozen=True):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from raymx.messages import Chunk, Fingerprint, Holdings, Mark
@@ -108,3 +109,9 @@ class ScriptSnapshot:
     @property
     def step(self) -> int:
         return max(marks[-1].step for marks in self.marks)
+
+    def for_one_device(self) -> "ScriptSnapshot":
+        """Rank 0's part of what several ranks have stored, for the same script to go on from while it runs once."""
+        marks = [msgspec.structs.replace(each, on_ranks=(len(self.marks), each.index)) for each in self.marks[0]]
+        blobs = {name: self.blobs[name] for each in marks for name in each.blobs}
+        return ScriptSnapshot(self.loop_seed, [marks], blobs, [None])

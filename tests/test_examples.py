@@ -137,12 +137,13 @@ def test_the_rayjob_is_consistent_with_this_checkout():
     ],
 )
 def test_a_loop_that_is_killed_at_random_ends_with_the_same_bits(example, figure, least, most, shared, tmp_path):
-    flags = ["--resumable"] * (example == "loop_module_fit.py")
+    has_ranks = example == "loop_module_fit.py"
+    flags = ["--resumable" if has_ranks else "--data-parallel"]
     data = ["--data", shared / "data/sherlockholmes"] * (example == "loop_language_model.py")
-    epochs = ["--num-epoch", 15] * (example == "loop_gan.py")
+    epochs = ["--num-epoch", 25] * (example == "loop_gan.py")
     command = ["-n", 2, *flags, ROOT / "examples" / example, *data, *epochs]
     calm = storms.launch(tmp_path / "calm", command)
-    stormy = storms.launch(tmp_path / "stormy", command, ["rank", "server"])
+    stormy = storms.launch(tmp_path / "stormy", command, ["rank", "server"] if has_ranks else ["worker", "rank"])
     assert re.search(r"digest \w+", stormy)[0] == re.search(r"digest \w+", calm)[0]
-    assert least < float(re.search(rf"\] {figure} ([\d.]+)", stormy)[1]) <= most
-    assert "raymx: warning" not in calm + stormy
+    assert least < float(re.search(rf"(?m)(?:^|\] ){figure} ([\d.]+)", stormy)[1]) <= most
+    assert "raymx: warning" not in calm + stormy and ("is cut over the workers" in calm) != has_ranks

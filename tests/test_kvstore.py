@@ -188,7 +188,6 @@ def integers(folder):
         assert pulled(kv, dtype, dtype=dtype).tolist() == [2 * value] * 2
 
 
-@pytest.mark.filterwarnings("error::raymx.UnsharedRanksWarning")
 def test_the_interface_beyond_mxnets(tmp_path):
     checks = [
         bad_calls,

@@ -312,13 +312,12 @@ mx.random.seed(0)
 np.random.seed(0)
 net = mx.gluon.nn.Dense(2)
 net.initialize()
-trainer = mx.gluon.Trainer(net.collect_params(), "adam")
+trainer = mx.gluon.Trainer(net.collect_params(), "adam", kvstore="dist_sync")
 for step in raymx.resumable(range(10**6)):
-    for rows in raymx.shard([np.full((2, 3), step % 7 + at) for at in range(2)]):
-        with mx.autograd.record():
-            cost = net(mx.nd.Dropout(mx.nd.array(rows), mode="always")).square()
-        cost.backward()
-        trainer.step(2)
+    with mx.autograd.record():
+        cost = net(mx.nd.Dropout(mx.nd.full((2, 3), step % 7 + raymx.rank()), mode="always")).square()
+    cost.backward()
+    trainer.step(2)
     if step == 1 and raymx.rank() == 0:
         pathlib.Path("out").mkdir(exist_ok=True)
         pathlib.Path("out/early").write_text("written once")

@@ -130,7 +130,7 @@ class TestOnRay:
     def test_a_pass_over_a_ray_dataset_ends_in_the_order_that_it_began_in(self, runs, tmp_path):
         assert_resumes_to_its_result(runs, "ray-data", tmp_path)
 
-    @pytest.mark.parametrize("kind", ["shard", "dist_sync", "horovod"])
+    @pytest.mark.parametrize("kind", ["dist_sync", "horovod"])
     def test_a_scripts_checkpoint_resumes_to_the_result_of_its_release(self, kind, tmp_path, monkeypatch, capfd):
         shutil.copytree(LATER / kind, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("result.json"))
         monkeypatch.chdir(tmp_path)
@@ -140,3 +140,29 @@ class TestOnRay:
         got, expected = (json.loads((each / "result.json").read_text()) for each in (tmp_path, LATER / kind))
         assert got["rows"] == expected["rows"]
         np.testing.assert_allclose(got["weights"], expected["weights"], rtol=1e-4)
+
+    def test_a_checkpoint_of_shards_ranks_goes_on_as_one_script_with_no_row_skipped(self, tmp_path, monkeypatch):
+        """Its two ranks had trained on 16 of the second epoch's 20 batches. It is stopped once more within that."""
+        shutil.copytree(LATER / "shard", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("result.json"))
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr("raymx.script.keeper.LEAST_INTERVAL_S", 0.05)
+        (tmp_path / "slowly").touch()
+        every = raymx.Checkpoints("run", keep=99)
+        with raymx_warnings() as caught:
+            assert run_script("train.py", workers=3, checkpoint=every) == 0
+            got, released = (json.loads((each / "result.json").read_text()) for each in (tmp_path, LATER / "shard"))
+            later = sorted(tmp_path.glob("run/step-*"))[4:]
+            assert (
+                max(tmp_path.glob("run/step-*")) in later
+                and sorted(tmp_path.glob("run/step-*"))[3].name < "step-000022"
+            )
+            for each in later:
+                shutil.rmtree(each)
+            assert run_script("train.py", workers=1, checkpoint=every) == 0
+        assert json.loads((tmp_path / "result.json").read_text()) == got and caught == []
+        batches, rank_0s = (np.reshape(each["rows"], (-1, 4)).tolist() for each in (got, released))
+        assert batches[:18] == rank_0s[:18] and batches[18:22:2] == rank_0s[18:20] and len(batches) == 22 + 20
+        assert len(set(np.ravel(batches[10:22]))) == 48 and sorted(np.ravel(batches[22:])) == list(range(80))
+        np.testing.assert_allclose(
+            got["weights"], np.eye(3).ravel(), atol=np.abs(released["weights"] - np.eye(3).ravel()).max()
+        )

@@ -1,6 +1,7 @@
 """Scripts with their own loop, on real processes that are killed. Each is compared with an undisturbed run."""
 
 import os
+import random
 import re
 import signal
 import time
@@ -15,7 +16,7 @@ import raymx
 from raymx import events
 from raymx.report.page import write_report
 from raymx.script import keeper, mentions
-from tests.support import loops
+from tests.support import habits, loops
 from tests.support.loops import Faults
 from tests.support.nets import of_kind
 from tests.support.oracle import assert_same_bits
@@ -72,37 +73,40 @@ class TestOnOneRay:
     @pytest.mark.parametrize(
         "store",
         [pytest.param(each, marks=slow) for each in [("device", None), ("dist_sync", True), ("dist_sync", False)]],
-        ids=["averaged", "updated on the servers", "updated on the ranks"],
+        ids=["on one device", "updated on the servers", "updated on the ranks"],
     )
     def test_a_gluon_loop_ends_with_the_same_bits(self, tmp_path, store):
+        is_once = store[0] == "device"
         plan = [
-            ("rank", 1, "train", 1, 13),
-            ("server", 0, "validate", 2, 120),
+            ("rank", int(not is_once), "train", 1, 13),
+            ("worker" if is_once else "server", 0, "validate", 2, 120),
             ("rank", 0, "train", 4, 16),
+            *[("rank", 0, "set-up")] * is_once,
         ]
-        if store[0] == "device":
-            plan += [("rank", 0, "set-up")]
-        faults, told = survives(tmp_path, loops.gluon_habits, plan, *store)
+        faults, told = survives(tmp_path, loops.gluon_habits, plan, *store, data_parallel=is_once)
         assert faults.visits("train", 0, 0) == faults.visits("train", 3, 0) == faults.visits("train", 4, 1) == 1
-        lost = {each.member for each in told if isinstance(each, events.MemberLost)}
-        assert lost >= {"rank 0", "rank 1", "server 0"}
+        lost = {each.member.partition("-")[0] for each in of_kind(told, events.MemberLost)}
+        assert lost >= ({"the script", "worker"} if is_once else {"rank 0", "rank 1", "server 0"})
 
     @slow
     @pytest.mark.parametrize("kvstore", ["device", "dist_sync"])
     def test_loops_that_follow_each_other_with_sparse_tables(self, tmp_path, kvstore):
-        faults, _ = survives(tmp_path, loops.phases, [("rank", 0, "first", 25), ("rank", 1, "second", 25)], kvstore)
+        is_once = kvstore == "device"
+        plan = [("rank", 0, "first", 25), ("rank", int(not is_once), "second", 25)]
+        faults, _ = survives(tmp_path, loops.phases, plan, kvstore, data_parallel=is_once)
         assert faults.visits("first", 0) == faults.visits("first", 29) == faults.visits("second", 0) == 1
 
     @slow
     @pytest.mark.parametrize("kvstore", ["local", "dist_sync"])
     def test_an_unedited_module_fit(self, tmp_path, kvstore):
-        plan = [("rank", 1, "train", 1, 9), ("server", 0, "validate", 2, 3)]
-        faults, _ = survives(tmp_path, loops.module_fit, plan, kvstore, resumable=True)
+        is_once = kvstore == "local"
+        plan = [("rank", int(not is_once), "train", 1, 9), ("rank" if is_once else "server", 0, "validate", 2, 3)]
+        faults, _ = survives(tmp_path, loops.module_fit, plan, kvstore, resumable=True, data_parallel=is_once)
         assert faults.visits("train", 0, 0) == 1
 
     @slow
     def test_an_unedited_estimator_fit_and_a_loss_during_its_recovery(self, tmp_path):
-        plan = [("rank", 1, "train", 35), ("rank", 1, "train", 35)]
+        plan = [("rank", 0, "train", 35), ("rank", 0, "train", 35)]
         faults, _ = survives(tmp_path, loops.estimator_fit, plan, resumable=True)
         assert faults.visits("train", 1) == 1
 
@@ -135,22 +139,26 @@ class TestOnOneRay:
         assert faults.have_all_fired and faults.visits("enumerate", 0) == 1
 
     @slow
-    def test_a_rank_that_never_has_a_batch_holds_up_no_snapshot(self, tmp_path):
+    def test_a_one_device_script_keeps_its_own_random_streams_through_its_death(self, tmp_path):
+        """Its batches are shuffled anew in mid-loop, after its body has drawn. So it ends as under plain python."""
+
+        def endless():
+            while True:
+                yield from np.random.permutation(7)
+
         def script(faults):
             loops.seed_all()
-            net = loops.dense_net(deferred=False)
-            trainer = mx.gluon.Trainer(net.collect_params(), "adam")
-            for epoch in raymx.resumable(range(60)):
-                for rows in raymx.resumable(raymx.shard([np.ones((2, 6))])):
-                    with mx.autograd.record():
-                        cost = net(mx.nd.array(rows)).square()
-                    cost.backward()
-                    trainer.step(2)
-                faults(epoch)
-            return loops.weights_of(net)
+            drawn = [loops.dense_net()(mx.nd.ones((1, 6))).sum().asscalar()]
+            for epoch in raymx.resumable(range(2)):
+                drawn.append(random.random())
+                for at, row in raymx.resumable(zip(range(40), raymx.shard(endless()))):
+                    drawn += [row, np.random.rand(), random.random()]
+                    faults(epoch, at)
+            return drawn
 
-        faults, _ = survives(tmp_path, script, [("rank", 0, 55)])
-        assert faults.visits(0) == 1
+        faults = Faults(tmp_path, ("rank", 0, 1, 30), pause_s=0.03)
+        assert raymx.run(script, workers=(2, 3), args=[faults]) == [script(lambda *place: None)] * 2
+        assert faults.have_all_fired and faults.visits(1, 0) == 1
 
     @slow
     def test_a_snapshot_that_takes_longer_than_the_interval_still_counts(self, tmp_path):
@@ -177,11 +185,12 @@ class TestOnOneRay:
     def test_a_loop_in_numpy_mode_with_a_loader_behind_tqdm(self, tmp_path):
         def script(faults):
             mx.npx.set_np()
+            habits.all_calls_pay().start()
             loops.seed_all()
             net = mx.gluon.nn.Dense(3)
             net.initialize()
             trainer = mx.gluon.Trainer(net.collect_params(), "adam")
-            loader = mx.gluon.data.DataLoader(mx.np.random.normal(size=(90, 4)), 2, shuffle=True)
+            loader = mx.gluon.data.DataLoader(mx.np.random.normal(size=(90, 4)), 4, shuffle=True)
             total = mx.np.zeros(())
             for epoch in raymx.resumable(range(3)):
                 for at, rows in enumerate(tqdm(raymx.resumable(raymx.shard(loader)), disable=True)):
@@ -193,7 +202,7 @@ class TestOnOneRay:
                     faults(epoch, at)
             return loops.weights_of(net) | {"total": total.asnumpy()}
 
-        faults, _ = survives(tmp_path, script, [("rank", 1, 2, 20)])
+        faults, _ = survives(tmp_path, script, [("rank", 0, 2, 20)])
         assert faults.visits(1, 0) == 1
 
     @slow
@@ -292,7 +301,7 @@ def test_the_launcher_reads_what_a_script_and_its_modules_call(script, found):
 def test_under_plain_python_the_items_pass_through():
     batches = [1, 2, 3]
     assert list(raymx.resumable(enumerate(raymx.shard(batches)), keep=[np.zeros(1)])) == list(enumerate(batches))
-    assert (len(raymx.shard(batches, contiguous=True)), raymx.rank(), raymx.size()) == (3, 0, 1)
+    assert (len(raymx.shard(batches)), raymx.rank(), raymx.size()) == (3, 0, 1)
     with pytest.raises(raymx.InputError, match="Pass the object itself"):
         raymx.resumable(batches, keep=["average"])
     with pytest.raises(raymx.InputError, match=r"such as range\(epochs\)"):

@@ -10,7 +10,6 @@ import subprocess
 import sys
 
 import fsspec
-import numpy as np
 import psutil
 import pytest
 
@@ -26,11 +25,19 @@ pytestmark = pytest.mark.slow
 
 
 def steps_in(text):
-    return [int(each) for each in re.findall(r"\[0\] step (\d+)", text)]
+    return [int(each) for each in re.findall(r"(?m)^step (\d+)", text)]
 
 
 def result_in(folder):
     return json.loads((folder / "result.json").read_text())
+
+
+def assert_went_on_from(step, folder, capfd):
+    """Two ranks stored it in their third epoch, which began at step 40. Each step of theirs was two of 40 batches."""
+    assert steps_in(capfd.readouterr().out) == [*range(step, 80 - (step - 40)), *range(60, 100)]
+    got = result_in(folder)
+    released = result_in(STORED)
+    assert got[:2] == released[:2] and got[3] / 2 < released[2]  # Each loss is a sum over a rank's rows.
 
 
 @pytest.fixture
@@ -47,8 +54,7 @@ class TestTheStoredRun:
         uri = f"memory://{tmp_path.name}"
         fsspec.filesystem("memory").put("run/", uri, recursive=True)
         assert run_script("train.py", workers=2, checkpoint=uri) == 0
-        assert steps_in(capfd.readouterr().out) == list(range(stored[1], 80))
-        np.testing.assert_allclose(result_in(tmp_path), result_in(STORED), rtol=1e-4)
+        assert_went_on_from(stored[1], tmp_path, capfd)
 
     def test_a_flipped_bit_falls_back_to_the_checkpoint_before(self, stored, tmp_path, capfd):
         blobs = max(tmp_path.glob("run/step-*")) / "blobs.bin"
@@ -57,8 +63,7 @@ class TestTheStoredRun:
         blobs.write_bytes(data)
         with pytest.warns(raymx.CheckpointWarning, match="blobs.bin"):
             assert run_script("train.py", workers=2, checkpoint="run") == 0
-        assert steps_in(capfd.readouterr().out) == list(range(stored[0], 80))
-        np.testing.assert_allclose(result_in(tmp_path), result_in(STORED), rtol=1e-4)
+        assert_went_on_from(stored[0], tmp_path, capfd)
 
 
 def test_the_same_command_resumes_after_sigterm_and_after_the_launchers_death(tmp_path):
@@ -85,13 +90,13 @@ def test_the_same_command_resumes_after_sigterm_and_after_the_launchers_death(tm
     for folder in (tmp_path, calm):
         shutil.copy(STORED / "train.py", folder)
     (tmp_path / "slowly").touch()
-    code, first = launch_until(22, signal.SIGTERM)
+    code, first = launch_until(12, signal.SIGTERM)
     assert code == 143
-    code, second = launch_until(65, signal.SIGKILL)
+    code, second = launch_until(39, signal.SIGKILL)
     assert code == -signal.SIGKILL and second[0] == first[-1]  # A planned stop goes one step past its snapshot.
     (tmp_path / "slowly").unlink()
     last = launch_in(tmp_path)
-    assert second[0] < steps_in(last.stdout)[0] <= second[-1] and "warning" not in last.stderr
+    assert second[0] < steps_in(last.stdout)[0] <= max(second) and "warning" not in last.stderr
     launch_in(calm)
     assert result_in(tmp_path) == result_in(calm)
 

@@ -258,17 +258,19 @@ def test_in_async_mode_it_spans_the_batch_that_one_worker_has(norm):
 
 
 def scripts():
-    """The same training in each way that makes a run data-parallel. Its last round has no batch for rank 1."""
+    """The same training as a Block in both forms, and as a Module."""
     weights = {}
     for form in ("imperative", "hybridized"):
         net = made(Branches(synchronised), form)
-        trainer = gluon.Trainer(net.collect_params(), "sgd", PARAMS)
+        trainer = gluon.Trainer(net.collect_params(), "sgd", PARAMS, kvstore="dist_sync")
         for _ in range(2):
-            for rows, labels in raymx.shard(gluon.data.DataLoader(gluon.data.ArrayDataset(X, y), 5)):
+            for rows, labels in gluon.data.DataLoader(gluon.data.ArrayDataset(X, y), 10):
+                own = slice(raymx.rank(), None, 2)
                 with autograd.record():
-                    cost = LOSS(net(rows), labels)
+                    cost = LOSS(net(rows[own]), labels[own])
                 cost.backward()
                 trainer.step(len(rows))
+        mx.nd.waitall()
         weights[form] = values_of(net)
     symbol, values = symbol_model(mx.sym.contrib.SyncBatchNorm, key="norm", ndev=2)
     module = mx.mod.Module(symbol)
@@ -316,16 +318,6 @@ def odd_scripts():
     return results
 
 
-def mean_over_uneven_batches():
-    net = made(Branches(synchronised))
-    trainer = gluon.Trainer(net.collect_params(), "sgd")
-    for rows, labels in raymx.shard(gluon.data.DataLoader(gluon.data.ArrayDataset(X, y), 15)):
-        with autograd.record():
-            cost = LOSS(net(rows), labels).mean()
-        cost.backward()
-        trainer.step(1)
-
-
 @pytest.mark.usefixtures("private_ray")
 class TestOnRay:
     def test_workers_equal_one_device_and_their_loss_changes_no_bit(self):
@@ -360,7 +352,3 @@ class TestOnRay:
         results = np.concatenate(raymx.run(odd_scripts, workers=2))
         assert (results == results[0]).all()
         np.testing.assert_allclose(results[0], used_twice(nn.BatchNorm, X[:20]), rtol=1e-5)
-
-    def test_a_scripts_mean_over_uneven_batches_is_pointed_out(self):
-        with pytest.warns(raymx.RaymxWarning, match="batches differ in size"):
-            raymx.run(mean_over_uneven_batches, workers=2)

@@ -82,22 +82,32 @@ def parser() -> argparse.ArgumentParser:
     report = command("report", "write DIR/report.html from a run's events")
     report.add_argument("run", metavar="DIR", help="a checkpoint folder")
 
-    launch = command("launch", "run a script with its own loop on Ray, such as one written for MXNet's dist_sync")
-    launch.add_argument("-n", "--num-workers", type=int, required=True, metavar="N")
+    launch = command("launch", "run a script on Ray: one for a single device, for MXNet's dist_sync or for Horovod")
+    launch.add_argument(
+        "-n",
+        "--num-workers",
+        type=_workers,
+        required=True,
+        metavar="N|MIN:MAX",
+        help="a range says that the script is written for one device",
+    )
     launch.add_argument("-s", "--num-servers", type=int, metavar="N", help="default: one on each node that has workers")
     launch.add_argument(
         "--max-restarts", type=int, default=0, metavar="N", help="start all ranks again after a failure, so many times"
     )
     launch.add_argument("--cpus", type=float, default=1, metavar="N", help="for each worker (default: %(default)s)")
     launch.add_argument(
-        "--device", choices=["cpu", "gpu"], default="cpu", help="with gpu, each worker has one, as mx.gpu(0)"
+        "--device",
+        choices=["cpu", "gpu"],
+        default="cpu",
+        help="with gpu, each worker has one; a rank sees it as mx.gpu(0)",
     )
     launch.add_argument(
         "--timeout-s",
         type=float,
         default=10,
         metavar="S",
-        help="the silence after which a rank counts as dead (default: %(default)s)",
+        help="the silence after which a worker counts as dead (default: %(default)s)",
     )
     launch.add_argument("--checkpoint", metavar="DIR", help="write snapshots here, so that the same command resumes")
     launch.add_argument(
@@ -106,8 +116,9 @@ def parser() -> argparse.ArgumentParser:
     launch.add_argument(
         "--data-parallel",
         action="store_true",
-        help="average the ranks' gradients and seed them apart, for a loop that draws random batches",
+        help="the script is written for one device: run it once, and cut its networks' passes over the workers",
     )
+    launch.add_argument("--independent", action="store_true", help="let each rank train a model of its own")
     launch.add_argument("script", metavar="SCRIPT", help="its folder is shipped to the other nodes")
     launch.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's own")
 

@@ -17,4 +17,5 @@ def run(options: argparse.Namespace) -> int:
         checkpoint=options.checkpoint,
         resumable=options.resumable,
         data_parallel=options.data_parallel,
+        independent=options.independent,
     )

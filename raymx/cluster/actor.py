@@ -12,6 +12,7 @@ from typing import Any
 
 import ray
 
+from raymx.cluster import roles
 from raymx.cluster.actor_config import ActorConfig, join_run, open_network
 from raymx.cluster.mxnet_import import import_mxnet_alone
 from raymx.messages import COORDINATOR, Beat, Closed, Peer
@@ -82,13 +83,10 @@ class Host:
         join_run(config, net, lambda: self._beat(net.is_sending))
         if config.role == "worker":
             import_mxnet_alone()
-            role = import_module("raymx.runtime.worker").Worker
             # A worker that is woken must not push aside the server that is yet to wake the others.
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        else:
-            role = import_module("raymx.runtime.server").Server
-        handle = MessageLoop(net, self._broadcasts, role).handle
+        handle = MessageLoop(net, self._broadcasts, roles.worker if config.role == "worker" else roles.server).handle
         while True:
             self._handle(handle, net.next_packet())
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from raymx.messages import COORDINATOR, Hello, Message, Peer
+from raymx.settings import Workers
 from raymx.shipping import Pickled
 from raymx.wire.sockets import SocketNetwork, WireSettings
 
@@ -25,6 +26,15 @@ class ActorConfig:
 class RankTask(NamedTuple):
     pickled: Pickled  # The script or the function.
     imports_mxnet_alone: bool  # Without scikit-learn. Only a FeedForward can tell.
+
+
+class OneDeviceSettings(NamedTuple):
+    """What a one-device script's process needs in order to start its workers."""
+
+    workers: Workers
+    ports: tuple[int, int] | None
+    is_private: bool  # Whether the launcher has started a Ray of its own.
+    is_resumed: bool = False
 
 
 def open_network(config: ActorConfig, peer: Peer) -> SocketNetwork:

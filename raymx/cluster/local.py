@@ -6,12 +6,11 @@ from importlib import import_module
 from typing import Any
 
 from raymx import shipping
+from raymx.cluster import roles
 from raymx.messages import COORDINATOR, Hello, Peer
 from raymx.plan.membership import Node, Role
 from raymx.runtime.job import Broadcasts, Withdrawn
-from raymx.runtime.message_loop import MessageLoop
-from raymx.runtime.server import Server
-from raymx.runtime.worker import Worker
+from raymx.runtime.message_loop import Handler, MessageLoop
 from raymx.settings import check_count
 from raymx.wire.memory import Switchboard
 from raymx.wire.packet import Network
@@ -45,8 +44,8 @@ class LocalFleet:
         self._shared: dict[int, Any] = {}
         self._slots = 1
 
-    def worker(self, net: Network, broadcasts: Broadcasts, job: int) -> Worker:
-        return Worker(net, broadcasts, job, shares_engine=True)
+    def worker(self, net: Network, broadcasts: Broadcasts, job: int) -> Handler:
+        return roles.worker(net, broadcasts, job, shares_engine=True)
 
     def now(self) -> float:
         return time.monotonic() + self.net.listened_s
@@ -67,7 +66,9 @@ class LocalFleet:
     def spawn(self, name: str, role: Role, node_id: str) -> None:
         net = self.board.connect(Peer(name, node_id))
         broadcasts = _Broadcasts(self._shared)
-        self.board.add_handler(name, MessageLoop(net, broadcasts, self.worker if role == "worker" else Server).handle)
+        self.board.add_handler(
+            name, MessageLoop(net, broadcasts, self.worker if role == "worker" else roles.server).handle
+        )
         net.send(COORDINATOR, Hello(net.peer, os.getpid()))
 
     def kill(self, name: str) -> None:

@@ -1,7 +1,6 @@
 """Where a rank's own process begins. `RankHost` starts it."""
 
 import ctypes
-import pickle
 import signal
 import sys
 import threading
@@ -9,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from raymx import messages as m
-from raymx.cluster.actor_config import join_run, open_network
+from raymx.cluster.actor_config import ActorConfig, RankTask, join_run, open_network
 from raymx.cluster.mxnet_import import import_mxnet_alone
 from raymx.kvstore.client import Client
 from raymx.script.loop.courier import Courier
@@ -18,12 +17,9 @@ from raymx.script.rank import listen, run_rank
 _PR_SET_PDEATHSIG = 1
 
 
-def main(fd: int) -> None:
+def main(config: ActorConfig, peer: m.Peer, task: RankTask) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # It ends with its actor.
     sys.stdout.reconfigure(line_buffering=True, errors="replace")  # type: ignore[union-attr]
-    del sys.argv[1:]
-    with open(fd, "rb") as file:
-        config, peer, task = pickle.load(file)
     net = open_network(config, peer)
     client = Client(net)
     courier = Courier(client)
@@ -32,7 +28,12 @@ def main(fd: int) -> None:
     threading.Thread(target=listen, args=(client,), name="raymx-client", daemon=True).start()
     if task.imports_mxnet_alone:
         import_mxnet_alone()
-    run_rank(client, courier, lambda: task.pickled.open(as_shipped=True, before_import=_connect_for_ray))
+    run_rank(
+        client,
+        courier,
+        lambda: task.pickled.open(as_shipped=True, before_import=_connect_for_ray),
+        lambda client: import_module("raymx.cluster.one_device").launched_run(client),
+    )
 
 
 def _handle_interrupts(client: Client) -> None:

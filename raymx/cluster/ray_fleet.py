@@ -21,7 +21,7 @@ from raymx.cluster.actor import Host, here
 from raymx.cluster.actor_config import ActorConfig, RankTask
 from raymx.cluster.connection import Connection
 from raymx.cluster.demand import Demand
-from raymx.cluster.rank_actor import RankHost
+from raymx.cluster.rank_actor import RankActor
 from raymx.errors import ClusterError, gist
 from raymx.kvstore import role as kvstore_role
 from raymx.messages import COORDINATOR
@@ -45,14 +45,19 @@ class RayFleet:
         leave_cpus: bool = False,
         rank_task: Callable[[bool], RankTask] | None = None,
         hash_seed: int = 0,
+        is_private: bool = False,
+        overlaps: bool = True,
     ) -> None:
         """With `leave_cpus`, workers are placed by their CPUs but reserve none, so that Ray Data's tasks can run.
 
         With `rank_task`, each worker hosts a script's rank. It is told whether that is on another node than the driver.
-        Ranks get `hash_seed` as PYTHONHASHSEED, so that a set has the same order after a restart.
+        Ranks get `hash_seed` as PYTHONHASHSEED, so that a set has the same order after a restart. A Ray that
+        `is_private` is one that this process's launcher has started. Workers that `overlaps` may send while
+        they compute.
         """
         self._rank_task = rank_task
         self._hash_seed = hash_seed
+        self._overlaps = overlaps
         self._workers = workers
         self._rank_nodes: dict[str, str] = {}  # By worker.
         self._actors: dict[str, Any] = {}
@@ -67,9 +72,10 @@ class RayFleet:
         with contextlib.ExitStack() as stack:
             self._connection = Connection(verbose=verbose)
             stack.callback(self._connection.close)
+            self.is_private = is_private or self._connection.is_private
             self._group = ray.util.get_current_placement_group()
             self._group = self._group if self._group and capacity.spare_bundles(self._group, workers.demand) else None
-            self.leaves_cpus = leave_cpus or self._connection.is_private
+            self.leaves_cpus = leave_cpus or self.is_private
             self._wire = WireSettings(secrets.token_bytes(32), workers.timeout_s, ports)
             self.net = SocketNetwork(here(COORDINATOR), self._wire, listen=True)
             stack.callback(self.net.close)
@@ -95,10 +101,10 @@ class RayFleet:
 
     def _survey(self) -> list[Node]:
         demand = self._workers.demand
-        if self._connection.is_private and self._most:  # A private Ray makes room for any count that fits in memory.
+        if self.is_private and self._most:  # A private Ray makes room for any count that fits in memory.
             demand.pop("CPU", None)
         nodes = capacity.survey(demand or ({} if self._most else {"CPU": 1}), self.net.peer.node_id)
-        if self._connection.is_private:
+        if self.is_private:
             room_in_memory = capacity.members_that_fit_in_memory()
             return [dataclasses.replace(node, slots=min(node.slots, room_in_memory)) for node in nodes]
         if self._group:
@@ -119,7 +125,7 @@ class RayFleet:
         self._most = self._most and max(self._most, workers)
         room = sum(node.slots for node in self._survey())
         self._most = most
-        fixed = self._connection.is_private or self._group
+        fixed = self.is_private or self._group
         if room < workers and (fixed or not capacity.can_grow()):
             where = "its placement group" if self._group else "this machine" if fixed else "the cluster"
             raise capacity.no_room(workers, self._workers.demand, room, where)
@@ -128,7 +134,7 @@ class RayFleet:
         self._check_connected()
         self._most = workers
         self._nodes = self._survey()
-        if not self._connection.is_private and not self._group:
+        if not self.is_private and not self._group:
             self._demand.ask_for(self._workers.demand, workers or 0)
 
     def withdraw(self) -> None:
@@ -145,7 +151,7 @@ class RayFleet:
                 config.environment["CUDA_VISIBLE_DEVICES"] = str(neighbours % slots)
             self._rank_nodes[name] = node_id
             task = self._rank_task(node_id != self.net.peer.node_id)
-            actor = self._start(name, reserves, node_id, RankHost, 1)
+            actor = self._start(name, reserves, node_id, RankActor, 1)
             self._endings[name] = actor.run.remote(config, task).future()
         else:
             actor = self._start(name, role == "worker", node_id, Host, 2)
@@ -158,17 +164,18 @@ class RayFleet:
     def _environment(self, role: Role) -> dict[str, str]:
         environment = {name: value for name, value in os.environ.items() if name.startswith("MXNET_")}
         environment |= {threads.VARIABLE: threads.for_members(self._workers.cpus), "MXNET_SUBGRAPH_VERBOSE": "0"}
-        if self._rank_task:
-            environment[kvstore_role.VARIABLE] = role
-            environment["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or str(self._hash_seed)
+        environment |= self._rank_environment(role) if self._rank_task else {}
         # A worker that computes while its arrays travel needs MXNet's threaded engine.
         is_rank = role == "worker" and self._rank_task is not None
-        overlaps = is_rank or (role == "worker" and self._may_span_nodes())
+        overlaps = is_rank or (role == "worker" and self._overlaps and self._may_span_nodes())
         if self._workers.device == "cpu" and not self._workers.group2ctx and not overlaps:
             environment.setdefault("MXNET_ENGINE_TYPE", "NaiveEngine")  # A quarter faster on small networks.
         if self._workers.device == "cpu" and overlaps and not is_rank:
             environment.setdefault("MXNET_EXEC_BULK_EXEC_TRAIN", "0")  # Operators run in bulk wait, and end, together.
         return environment
+
+    def _rank_environment(self, role: Role) -> dict[str, str]:
+        return {kvstore_role.VARIABLE: role, "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or str(self._hash_seed)}
 
     def _may_span_nodes(self) -> bool:
         slots = [node.slots for node in self._nodes if node.slots]

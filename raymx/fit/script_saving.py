@@ -18,9 +18,10 @@ from raymx.snapshot import ScriptSnapshot
 _SHARE_OF_TIME = 0.1  # At most, for writing.
 
 
-def new_run(script: Mapping[str, Any], ranks: int) -> dict[str, Any]:
+def new_run(script: Mapping[str, Any], ranks: int, *, is_one_device: bool) -> dict[str, Any]:
     """What stays the same through all of a run's resumes."""
-    return {"script": script, "ranks": ranks, "seed": secrets.randbits(31), "began_ns": time.time_ns()}
+    run = {"script": script, "ranks": 1 if is_one_device else ranks, "is_one_device": is_one_device}
+    return run | {"seed": secrets.randbits(31), "began_ns": time.time_ns()}
 
 
 class ScriptSaver:
@@ -33,7 +34,8 @@ class ScriptSaver:
         self._submitted: ScriptSnapshot | None = None
         self._due_at = 0.0
 
-    def open(self) -> events.Resumed | None:
+    def open(self, *, may_join_ranks: bool) -> events.Resumed | None:
+        """A one-device script goes on from what ranks have stored if it `may_join_ranks`, or release 0.1.0 did."""
         found = self.storage.open(script_format.read)
         archive = self.storage.archive
         assert archive and self.storage.journal
@@ -41,10 +43,17 @@ class ScriptSaver:
         if not found:
             return None
         path = archive.folder.show(found.name)
-        _check(path, found.manifest["run"], self.run)
-        self.run = found.manifest["run"]
-        self.resumes_from = found.snapshot
-        self._submitted = found.snapshot
+        saved = found.manifest["run"]
+        snapshot = found.snapshot
+        if saved.get("is_one_device"):
+            self.run |= {"ranks": 1, "is_one_device": True}
+        elif self.run["is_one_device"] and (may_join_ranks or "is_one_device" not in saved):
+            saved |= {"ranks": 1, "is_one_device": True}
+            snapshot = snapshot.for_one_device()
+        _check(path, saved, self.run)
+        self.run = {"is_one_device": False} | saved
+        self.resumes_from = snapshot
+        self._submitted = snapshot
         return events.Resumed(step=found.snapshot.step, path=path, epoch=0, finished=False, has_epochs=False)
 
     def offer(self, latest: ScriptSnapshot | None) -> None:
@@ -89,6 +98,11 @@ def _check(path: str, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Non
         raise CheckpointError(
             f"cannot resume from {path}: it was saved by {shown(saved['script'])}, but this is another script, "
             f"{shown(given['script'])}, whose loops and variables may differ. Run the first one unedited, {way_out}"
+        )
+    if given["is_one_device"] and not saved.get("is_one_device"):
+        raise CheckpointError(
+            f"cannot resume from {path}: it was saved by a run with ranks, but this one runs the script once. Ask for "
+            f"{saved['ranks']} worker(s) without --data-parallel, {way_out}"
         )
     if saved["ranks"] != given["ranks"]:
         raise CheckpointError(

@@ -133,7 +133,7 @@ class Client:
             case m.Weights() | m.Update():
                 self._answers += 1
                 self.groups[message.group].take(packet)
-            case m.Answer() | m.Snapped() | m.Gathered() if message.ticket in self._open:
+            case m.Answer() | m.Snapped() if message.ticket in self._open:
                 self._answers += 1
                 self._open.pop(message.ticket)[1](packet)
             case m.Begin():

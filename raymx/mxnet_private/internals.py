@@ -188,8 +188,21 @@ def value_of(parameter: Any) -> Any:
     return parameter._data[0] if parameter._data else None
 
 
+def value_on(parameter: Any, ctx: Any) -> Any:
+    """Its NDArray for this device, or None if it has none."""
+    try:
+        return parameter._check_and_get(parameter._data, ctx) if parameter._data else None
+    except RuntimeError:
+        return None
+
+
 def is_deferred(parameter: Any) -> bool:
     return bool(parameter._deferred_init)
+
+
+def cancel_initialisation(parameter: Any) -> None:
+    """Using a deferred Parameter then raises."""
+    parameter._deferred_init = ()
 
 
 def before_allocation(parameter: Any, check: Callable[[], None]) -> None:
@@ -288,6 +301,20 @@ def memory_of(array: Any) -> np.ndarray:
     return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address_of(array))), dtype)
 
 
+def write_values(array: Any, values: Any, request: str = "write") -> None:
+    """As an operator writes its output. On the host, MXNet's engine does not hear of it."""
+    if request == "null":
+        return
+    if array.ctx.device_type == "cpu":
+        target = memory_of(array).reshape(values.shape)
+        target[...] = target + values if request == "add" else values
+        return
+    array = array.as_nd_ndarray()
+    values = to_ndarray(values, ctx=array.ctx) if isinstance(values, np.ndarray) else values
+    values = values.astype(array.dtype, copy=False).reshape(array.shape)
+    (array + values if request == "add" else values).copyto(array)
+
+
 def values_in_place(array: Any) -> np.ndarray:
     """A table's values, which keep its NDArray alive. They are not copied if it is dense and on the host."""
     if array.stype != "default" or array.ctx.device_type != "cpu":
@@ -359,6 +386,10 @@ def take_freshness(data: Any) -> bool:
     fresh = data._fresh_grad
     data._fresh_grad = False
     return bool(fresh)
+
+
+def set_freshness(data: Any, is_fresh: bool) -> None:
+    data._fresh_grad = is_fresh
 
 
 def _reduce_parameter(parameter: Any) -> Any:

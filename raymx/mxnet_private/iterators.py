@@ -120,6 +120,21 @@ def load(loader: Any, batches: Iterable[Any]) -> Iterator[Any]:
     return mx.gluon.data.DataLoader._prefetch_iter(stand_in)
 
 
+def make_batch(loader: Any, items: list[Any]) -> Any:
+    batch = loader._batchify_fn(items)
+    pinned = mx.cpu_pinned(loader._pin_device_id)
+    return mx.gluon.data.dataloader._as_in_context(batch, pinned) if loader._pin_memory else batch
+
+
+def has_worker_processes(loader: Any) -> bool:
+    return bool(loader._num_workers)
+
+
+def has_prefetched(loader: Any) -> bool:
+    """Whether it has begun to load its next pass."""
+    return loader._iter is not None
+
+
 def is_plain_loader(thing: Any) -> bool:
     """Whether it is a DataLoader that iterates as MXNet's own does."""
     kind = type(thing)

@@ -9,7 +9,7 @@ import pickle
 import re
 import threading
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -205,7 +205,8 @@ class Attributes:
         self._objects = {f"layer {place}": layer for place, layer in enumerate(layers_of(block, loss))}
         self._outer: dict[str, list[tuple[Any, str]]] = {}  # Owners, with the name that each has for it.
         self._seen: set[int] = set()
-        self._code: list[CodeType] = []  # The user's.
+        self.code: list[CodeType] = []  # The user's.
+        self._named: list[Any] = []  # The Blocks and Parameters that this code has in variables.
         for root in [*self._objects.values(), loss]:
             self._follow(root)
 
@@ -217,7 +218,7 @@ class Attributes:
         further: list[Any] = []
         if isinstance(thing, FunctionType):
             if sources.is_users_file(thing.__code__.co_filename):
-                self._code.append(thing.__code__)
+                self.code.append(thing.__code__)
                 for name in vars(thing):
                     self._add_outer(f"{thing.__qualname__}.{name}", vars(thing), name)
             for title, owner, name in variables_of(thing):
@@ -249,6 +250,8 @@ class Attributes:
     def _add_outer(self, title: str, owner: Any, name: str) -> None:
         value = value_of(owner, name)
         is_code = callable(value) or isinstance(value, (*_GLUON, ModuleType)) or hasattr(type(value), "__get__")
+        if isinstance(value, _GLUON):
+            self._named.append(value)
         owners = self._outer.get(f"variable {title}", [])
         if not is_code and not any(owner is each for each, _ in owners):
             self._outer[f"variable {title}"] = [*owners, (owner, name)]
@@ -257,10 +260,17 @@ class Attributes:
         """They may differ from those that it was made with."""
         return layers_of(*self._owners)
 
+    def names_other_parameters(self, own: Iterable[Any]) -> bool:
+        """Whether its code or its values lead to any Parameter but these."""
+        found = [each for each in [*self._named, *self.save().shared.values()] if isinstance(each, _GLUON)]
+        holders = [each.collect_params() if isinstance(each, mx.gluon.Block) else each for each in found]
+        lists = [[each] if isinstance(each, mx.gluon.Parameter) else each.values() for each in holders]
+        return not set(map(id, itertools.chain(*lists))) <= set(map(id, own))
+
     def is_log(self, name: str) -> bool:
         """Whether it is a list outside the Block, to which the code does nothing but append."""
         is_list = name in self._outer and isinstance(value_of(*self._outer[name][0]), list)
-        return is_list and all(_only_appends(code, re.split("[ .]", name)[-1]) for code in self._code)
+        return is_list and all(_only_appends(code, re.split("[ .]", name)[-1]) for code in self.code)
 
     def read(self) -> dict[str, Any]:
         values = {name: value_of(*owners[0]) for name, owners in self._outer.items()}

@@ -40,10 +40,11 @@ def forget_graphs(layers: Iterable[Any]) -> None:
         internals.forget_graph(layer)
 
 
-def blank_copy(block: Any, loss: Any) -> tuple[Any, Any, dict[str, Any]]:
+def blank_copy(block: Any, loss: Any, *, keeps_graphs: bool = False) -> tuple[Any, Any, dict[str, Any]]:
     """A copy of both, and their parameters, which have no values. Either may be None.
 
     A function that names one of their Blocks, as a loss with a penalty on weights does, is copied and names the copy.
+    Unless it `keeps_graphs`, hybridized layers trace themselves anew.
     """
     copied = {id(each) for each in (*layers_of(block, loss), *parameters_of(block, loss).values())}
 
@@ -54,5 +55,6 @@ def blank_copy(block: Any, loss: Any) -> tuple[Any, Any, dict[str, Any]]:
     parameters = parameters_of(block, loss)
     for parameter in parameters.values():
         internals.densify(parameter)
-    forget_graphs(layers_of(block, loss))
+    if not keeps_graphs:
+        forget_graphs(layers_of(block, loss))
     return block, loss, parameters

@@ -127,6 +127,11 @@ def seeded_custom_ops(seed: int) -> Iterator[None]:
         _CustomOpDraws.current = None
 
 
+def is_active() -> bool:
+    """Whether this thread's operators are being traced or changed."""
+    return bool(_thread.invoke or _thread.rewrite or _thread.substitute or _thread.is_unhybridized)
+
+
 @cache
 def install() -> None:
     mx.nd.register._imperative_invoke = _invoke

@@ -80,6 +80,11 @@ def setting(attrs: Attrs, name: str, default: Any = None) -> Any:
         return text
 
 
+def has_statistics(op: str, attrs: Attrs) -> bool:
+    """Whether it is a BatchNorm that takes them from its batch while it trains."""
+    return op in BATCH_NORMS and not setting(attrs, "use_global_stats")
+
+
 def reduced_axes(attrs: Attrs, rank: int, default: Any = None) -> set[int]:
     """Those that an `axis` attribute names. None, or an empty tuple, names all."""
     named = setting(attrs, "axis", default)

@@ -13,7 +13,7 @@ from raymx.report.charts import COLOURS, FRAME, Chart, Point, line_chart
 from raymx.report.journal import read_journal
 
 Record = dict[str, Any]
-_PHASES = ("compute", "data", "waiting", "wire", "update")
+_PHASES = ("compute", "data", "waiting", "wire", "update", "script")
 _NOTABLE = {
     "Notice",
     "MemberLost",
@@ -56,8 +56,8 @@ def render(name: str, records: list[Record]) -> str:
         if record["event"] == "MemberLost"
     ]
     throughput = [(record["at"], record["rows"] / max(record["seconds"], 1e-9)) for record in steps]
-    # A script with its own loop tells neither its rows nor its epochs.
-    is_script = not steps and any(record["event"] == "FitStarted" and not record["num_epoch"] for record in records)
+    # A script with its own loop tells no epochs, and one with ranks no rows.
+    is_script = any(record["event"] == "FitStarted" and not record["num_epoch"] for record in records)
     progress = [(record["at"], record["step"]) for record in records if is_script and record["during"]]
     charts = [
         line_chart(
@@ -140,16 +140,22 @@ def _phases(steps: list[Record]) -> list[Phase]:
         return []
     count = sum(record["steps"] for record in steps)
     return [
-        Phase(name, colour, 1000 * totals[name] / count, totals[name] / whole) for name, colour in zip(_PHASES, COLOURS)
+        Phase(name, colour, 1000 * totals[name] / count, totals[name] / whole)
+        for name, colour in zip(filter(totals.__contains__, _PHASES), COLOURS)
     ]
 
 
 def advice(shares: dict[str, float]) -> str:
     """Twice the workers would at best halve the part of a step that is spent on rows."""
-    on_rows = shares["compute"] + shares["data"]
+    on_rows = shares["compute"] + shares.get("data", 0)
     gain = f"twice as many, on cores of their own, would be at most {1 / (1 - on_rows / 2):.1f} times as fast"
     if on_rows >= 0.7:
         return f"More workers should help: {on_rows:.0%} of a step is spent on rows, so {gain}."
+    if "script" in shares:
+        return (
+            f"More workers would help little: {shares['script']:.0%} of a step is spent in the script's own process, "
+            f"so {gain}. A larger batch would do more, and Trainer also spreads the data and the optimizer."
+        )
     if shares["waiting"] >= max(shares["wire"], shares["update"]):
         return (
             f"More workers would help little, since {shares['waiting']:.0%} of a step is waiting for the slowest: try "

@@ -61,7 +61,7 @@ class ProgressBar:
         figures = "  ".join(f"{name} {value:.4g}" for name, value in self._figures().items())
         self._bar.update(
             self._task,
-            description=f"epoch {step.epoch}",
+            description=f"epoch {step.epoch}" if self._epochs else f"step {step.step}",
             total=self._per_epoch * self._epochs or None,
             completed=self._per_epoch * step.epoch + step.nbatch + 1,
             details=f"{rows_per_s:,.0f} rows/s  {step.workers} worker(s)  {figures}",

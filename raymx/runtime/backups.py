@@ -6,8 +6,8 @@ from raymx.runtime.generation import Member
 from raymx.runtime.work import Attempt
 
 LEAST_PATIENCE_S = 5.0
-_FIRST_PATIENCE_S = 30.0  # Before any such work has been timed.
-_TIMES_USUAL = 10
+FIRST_PATIENCE_S = 30.0  # Before any such work has been timed.
+TIMES_USUAL = 10
 
 
 class Lateness:
@@ -20,6 +20,6 @@ class Lateness:
     def late_workers(self, attempt: Attempt, workers: Sequence[Member]) -> list[Member]:
         """Those that owe it an answer, and whose heartbeats say that they have been at one thing for far too long."""
         longest_s = self._longest_s.get(attempt.trains)
-        patience_s = _FIRST_PATIENCE_S if longest_s is None else max(LEAST_PATIENCE_S, _TIMES_USUAL * longest_s)
+        patience_s = FIRST_PATIENCE_S if longest_s is None else max(LEAST_PATIENCE_S, TIMES_USUAL * longest_s)
         owing = attempt.cut.assignments.keys() - attempt.reports.keys()
         return [worker for worker in workers if worker.beat.busy_s > patience_s and worker.name in owing]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -31,10 +31,23 @@ tickets = itertools.count()  # For all that a worker asks of servers.
 Requests = Mapping[str, tuple[Any, list[np.ndarray]]]  # By server, a message that has a ticket, and its arrays.
 
 
+class Order(Protocol):
+    @property
+    def ticket(self) -> int: ...
+
+    @property
+    def total(self) -> int:
+        """The slices of the whole batch."""
+
+    @property
+    def slices(self) -> Sequence[Any]:
+        """This worker's. Each has an `index`."""
+
+
 class Team:
     """The lanes of one order. `_changed` guards all that they share."""
 
-    def __init__(self, net: Network, server: str, order: m.Train, ops: Collection[str]) -> None:
+    def __init__(self, net: Network, server: str, order: Order, ops: Collection[str]) -> None:
         self.order = order
         self.ops = ops
         self._net = net
@@ -54,6 +67,12 @@ class Team:
         self._error: BaseException | None = None  # From then on, no sum waits.
 
     # For the worker's thread.
+
+    def take_over(self, lanes: Sequence["Lane"]) -> None:
+        """For a backward pass that is an order of its own. Its layers still use the lanes of their forward pass."""
+        self.lanes = list(lanes)
+        for lane in lanes:
+            lane.move_to(self)
 
     def start(self, threads: Sequence[ThreadPoolExecutor], passes: Sequence[Callable[[], Any]]) -> None:
         self._is_attended = True
@@ -230,6 +249,9 @@ class Lane:
         self._team = team
         self._layers = itertools.count(1)
         self._weight = 1.0
+
+    def move_to(self, team: Team) -> None:
+        self._team = team
 
     def is_synchronising(self) -> bool:
         return True

@@ -1,4 +1,4 @@
-"""The launcher's side of all that ranks wait for each other in: barriers, gathers, and the seed of their loops."""
+"""The launcher's side of all that ranks wait for each other in: barriers, and the seed of their loops."""
 
 from collections.abc import Callable, Collection
 
@@ -16,29 +16,21 @@ class Meetings:
         self._size = size
         self._enter_loops = enter_loops
         self._at_barrier: dict[int, Packet] = {}
-        self._at_gather: dict[int, Packet] = {}
         self._at_loops: dict[int, Packet] = {}
         self._has_first_entered = False
 
     def add(self, rank: int, packet: Packet) -> None:
-        waiting: dict[type, dict[int, Packet]]
-        waiting = {m.Barrier: self._at_barrier, m.Gather: self._at_gather, m.EnterLoops: self._at_loops}
-        waiting[type(packet.message)][rank] = packet
+        waiting = self._at_barrier if isinstance(packet.message, m.Barrier) else self._at_loops
+        waiting[rank] = packet
 
     def answer_ready(self, running: Collection[int]) -> None:
         self._open_loops(running)
         self._open_barrier(running)
-        if self._at_gather and all(rank in self._at_gather or rank in self._at_barrier for rank in running):
-            shares = [self._at_gather[rank].arrays if rank in self._at_gather else () for rank in range(self._size)]
-            arrays = [array for share in shares for array in share]
-            for packet in self._at_gather.values():
-                self._net.send(packet.sender, m.Gathered(packet.message.ticket, list(map(len, shares))), arrays)
-            self._at_gather.clear()
 
     def _open_loops(self, running: Collection[int]) -> None:
         """The others wait for rank 0's seed, unless that rank is waiting for them."""
         self._has_first_entered |= 0 in self._at_loops
-        if self._has_first_entered or 0 not in running or 0 in self._at_barrier or 0 in self._at_gather:
+        if self._has_first_entered or 0 not in running or 0 in self._at_barrier:
             for rank in sorted(self._at_loops):
                 self._enter_loops(rank, self._at_loops.pop(rank))
 

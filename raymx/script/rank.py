@@ -1,9 +1,11 @@
 """A rank's process: its listening thread, its task, and telling the launcher how that ended."""
 
+import contextlib
 import os
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -64,9 +66,8 @@ class _Ending:
         self.tell()
 
 
-def _run_task(client: Client, courier: Courier, open_task: Callable[[], Call | Script]) -> Any:
-    os.environ.update(client.begun.result().environment)
-    this_rank = import_module("raymx.script.loop.this_rank").ThisRank(client, courier)
+def _run_task(client: Client, courier: Courier, open_task: Callable[[], Call | Script], one_device: Any) -> Any:
+    this_rank = import_module("raymx.script.loop.this_rank").ThisRank(client, courier, one_device)
     this_rank.install()
     import_module("raymx.script.horovod.alias").install(client)
     task = open_task()
@@ -82,13 +83,22 @@ def _run_task(client: Client, courier: Courier, open_task: Callable[[], Call | S
         this_rank.close()
 
 
-def run_rank(client: Client, courier: Courier, open_task: Callable[[], Call | Script]) -> None:
+def run_rank(
+    client: Client,
+    courier: Courier,
+    open_task: Callable[[], Call | Script],
+    one_device_run: Callable[[Client], AbstractContextManager[Any]],
+) -> None:
     """For the main thread of a process that ends when this returns."""
     import_module("raymx.kvstore.store").install(client)
     ending = _Ending(client)
     at_own_exit(ending.at_exit)  # After MXNet's own handler, and so run before it.
     try:
-        if (result := _run_task(client, courier, open_task)) is not None:
+        begin = client.begun.result()
+        os.environ.update(begin.environment)
+        with one_device_run(client) if begin.options.one_device else contextlib.nullcontext() as one_device:
+            result = _run_task(client, courier, open_task, one_device)
+        if result is not None:
             ending.keep_result(result)
     except SystemExit as raised:
         ending.tell_of(raised)

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,13 +46,21 @@ class ScriptRun:
         self._warned: set[str] = set()
         self._stop_by: float | None = None
         self._move_reason = ""
-        self._has_started = False
+        self._script_step = 0  # As a one-device script has last told it.
         self._places: dict[str, Member] = {}  # By title, who has served there.
         self._losses: list[tuple[Member, str, int]] = []  # With the reason and the step, until the run goes on.
 
     @property
     def is_resumable(self) -> bool:
         return self._launch.is_resumable or self.keeper.loop_seed is not None
+
+    @property
+    def is_one_device(self) -> bool:
+        return bool(self._launch.options.one_device)
+
+    @property
+    def step(self) -> int:
+        return self._script_step if self.is_one_device else self.keeper.step
 
     def run(self) -> None:
         """Until the script succeeds, is stopped, or has no restart left."""
@@ -86,18 +94,22 @@ class ScriptRun:
                 return
             launch.before_restart()
 
+    def _title(self, member: Member) -> str:
+        return title_of(member, self._launch.options)
+
     def _note_losses(self, losses: list[tuple[Member, str]], in_place: int) -> None:
         self._losses += [(member, reason, self.keeper.step) for member, reason in losses]
         self.keeper.note_loss()
         member, reason = losses[0]
         if in_place < _MOST_LOSSES_IN_PLACE:
-            logger.warning("%s is dead: %s. All ranks start again", title_of(member), reason)
+            who = "It starts" if self.is_one_device else "All ranks start"
+            logger.warning("%s is dead: %s. %s again", self._title(member), reason, who)
             return
         step = self.keeper.step + 1  # A rank reports most steps only at the end of the next.
         doing = f"step {step} or {step + 1}" if self.keeper.furthest else "the script's set-up or a first step"
         text = (
             f"{doing} keeps killing its ranks: they have been lost {in_place} times in a row without getting further. "
-            f"The last was {title_of(member)}: {reason}."
+            f"The last was {self._title(member)}: {reason}."
         )
         self.failure = Failure(self.failure.code if self.failure else 1, "ClusterError", text)
 
@@ -113,6 +125,11 @@ class ScriptRun:
             self._launch.emit(events.Waiting(step=self.keeper.step, what=what, seconds=seconds))
         else:
             logger.warning("waiting for %s (%.0f s so far)", what, seconds)
+
+    def pass_on(self, happened: Sequence[events.Event]) -> None:
+        for event in happened:
+            self._script_step = event.step
+            self._launch.emit(event)
 
     def wants_stop(self) -> bool:
         return bool(self._launch.wants_stop())
@@ -138,21 +155,21 @@ class ScriptRun:
     def _tell_of_members(self) -> None:
         """Once an attempt has got going."""
         generation = self._membership.generation
-        places = {title_of(each): each for each in generation.workers + generation.servers}
+        places = {self._title(each): each for each in generation.workers + generation.servers}
         if places == self._places:
             return
         emit = self._launch.emit
         now = self._membership.fleet.now()
         step = self.keeper.step - 1
-        if not self._places:
+        if not self._places and not self.is_one_device:  # Such a script tells of its own start.
             counts = {"workers": len(generation.workers), "servers": len(generation.servers)}
             emit(events.FitStarted(step=step, epoch=0, nbatch=0, num_epoch=0, steps_per_epoch=None, **counts))
 
         def about(member: Member) -> dict[str, Any]:
-            who = {"member": title_of(member), "role": member.role, "node_id": member.node_id, "pid": member.pid}
+            who = {"member": self._title(member), "role": member.role, "node_id": member.node_id, "pid": member.pid}
             return who | {"workers": len(generation.workers)}
 
-        lost = {title_of(member) for member, _, _ in self._losses}
+        lost = {self._title(member) for member, _, _ in self._losses}
         for member, reason, lost_at in self._losses:
             pause: dict[str, Any] = {"seconds": now - member.seen_at, "replayed": max(0, lost_at - step)}
             emit(events.MemberLost(step=lost_at, **about(member), reason=reason, **pause))

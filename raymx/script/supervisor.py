@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from raymx import events
 from raymx import messages as m
 from raymx.runtime.generation import Generation, Member
 from raymx.runtime.membership import Membership
@@ -35,7 +36,13 @@ class Failure(NamedTuple):
     text: str
 
 
-def title_of(member: Member) -> str:
+class IsForOneDevice(Exception):
+    """A rank has called `shard`, which the launcher had not seen in the script's code."""
+
+
+def title_of(member: Member, options: m.RankOptions) -> str:
+    if options.one_device:
+        return "the script" if member.role == "worker" else "the script's store"
     return f"{'rank' if member.role == 'worker' else 'server'} {member.seat}"
 
 
@@ -48,6 +55,8 @@ class Run(Protocol):
     def warn(self, message: m.Warn) -> None: ...
 
     def report_wait(self, what: str, seconds: float) -> None: ...
+
+    def pass_on(self, happened: Sequence[events.Event]) -> None: ...
 
     def wants_stop(self) -> bool: ...
 
@@ -81,14 +90,18 @@ class Supervisor:
         self._exit_due: dict[Member, tuple[float, str]] = {}  # When a rank's process must have ended, and why.
         self._meetings = Meetings(self._net, membership.settings.least, keeper.enter_loops)
         self._deadlock = DeadlockWatch(membership.settings.timeout_s)
+        self._needs_servers = not options.one_device  # Few such scripts make a store. One that does will miss it.
+        self._unneeded: list[tuple[Member, str]] = []  # The servers that have died, with the reason.
         self._failed_at = 0.0
         self._handlers: dict[type, Callable[[Member, Any, Packet], None]] = {
             m.Hello: self._on_hello,
             m.Pulse: self._on_pulse,
             m.Place: self._on_place,
-            **dict.fromkeys((m.Barrier, m.Gather, m.EnterLoops), self._on_meeting),
+            **dict.fromkeys((m.Barrier, m.EnterLoops), self._on_meeting),
             **dict.fromkeys((m.Clock, m.Offer, m.Blobs, m.Fingerprint), self._on_snapshot),
             m.Warn: lambda member, message, packet: run.warn(message),
+            m.Happened: lambda member, message, packet: run.pass_on(from_frames(packet.arrays)),
+            m.RunOnce: self._on_run_once,
             m.Files: self._on_files,
             m.CountDead: self._on_count_dead,
             m.KeepWhole: lambda member, message, packet: self._tell_ranks(self._running, message),
@@ -185,6 +198,9 @@ class Supervisor:
         if member := self._membership.members.get(packet.sender.removesuffix(m.RANK_SUFFIX)):
             self._handlers[type(message)](member, message, packet)
 
+    def _title(self, member: Member) -> str:
+        return title_of(member, self._options)
+
     def _tell_ranks(self, workers: Iterable[Member], message: m.Message) -> None:
         for worker in workers:
             self._net.send(worker.name + m.RANK_SUFFIX, message)
@@ -223,6 +239,9 @@ class Supervisor:
         nodes = list(map(node_ids.index, node_ids))
         begin = m.Begin(generation.number, worker.seat, len(nodes), servers, environment, self._options, nodes)
         self._tell_ranks([worker], begin)
+
+    def _on_run_once(self, worker: Member, message: m.RunOnce, packet: Packet) -> None:
+        raise IsForOneDevice
 
     def _on_place(self, worker: Member, message: m.Place, packet: Packet) -> None:
         self._answer(packet, to_frames(self._placement.place(message)))
@@ -264,7 +283,8 @@ class Supervisor:
 
     def _on_output(self, worker: Member, message: m.Output, packet: Packet) -> None:
         for fd, lines in itertools.groupby(message.lines, key=lambda line: line[0]):
-            text = "\n".join(f"[{worker.seat}] {line}" for _, line in lines)
+            prefix = "" if self._options.one_device else f"[{worker.seat}] "
+            text = "\n".join(prefix + line for _, line in lines)
             print(text, file=sys.stdout if fd == 1 else sys.stderr, flush=True)
 
     def _on_pulse(self, worker: Member, message: m.Pulse, packet: Packet) -> None:
@@ -289,7 +309,9 @@ class Supervisor:
         if done.lingers:
             self._lingering.add(worker)
         if done.code:
-            heading = f"{title_of(worker)} failed: " if done.error == "SystemExit" else f"{title_of(worker)} raised:\n"
+            heading = (
+                f"{self._title(worker)} failed: " if done.error == "SystemExit" else f"{self._title(worker)} raised:\n"
+            )
             reason = f"it failed with {done.text.strip().splitlines()[-1]}"
             self._fail(worker, Failure(done.code, done.error, heading + done.text), reason)
             return
@@ -324,14 +346,20 @@ class Supervisor:
             self._membership.remove(worker)
 
     def _on_failed(self, member: Member, message: m.Failed, packet: Packet) -> None:
-        text = message.text if message.bad_input else f"{title_of(member)} raised:\n{message.text}"
+        text = message.text if message.bad_input else f"{self._title(member)} raised:\n{message.text}"
         self._note_failure(Failure(1, "StoreError", text), f"StoreError: {text}")
 
     def _on_unreachable(self, member: Member, message: m.Unreachable, packet: Packet) -> None:
         if peer := self._membership.members.get(message.peer):
-            self._membership.lose(peer, f"{title_of(member)} cannot reach it")
+            self._membership.lose(peer, f"{self._title(member)} cannot reach it")
+        self._needs_servers = True
+        for server, reason in self._unneeded:
+            self._on_death(server, reason)
 
     def _on_death(self, member: Member, reason: str, code: int = 1) -> None:
+        if member.role == "server" and not self._needs_servers:
+            self._unneeded.append((member, reason))
+            return
         has_ended = member.role == "worker" and member not in self._unexited and member.has_served
         self._running.discard(member)
         self._unexited.discard(member)
@@ -339,11 +367,11 @@ class Supervisor:
             reason = f"{reason}. {trouble}" if (trouble := self._membership.fleet.known_trouble()) else reason
             if not self.failures or self.failures[0].error == "DeadNodeError":
                 self.losses.append((member, reason))
-            self._fail(member, Failure(code, "DeadNodeError", f"{title_of(member)} is dead: {reason}"), reason)
+            self._fail(member, Failure(code, "DeadNodeError", f"{self._title(member)} is dead: {reason}"), reason)
 
     def _fail(self, member: Member, failure: Failure, reason: str) -> None:
         self._dead.add(member)
-        self._note_failure(failure, f"DeadNodeError: {title_of(member)} is dead: {reason}")
+        self._note_failure(failure, f"DeadNodeError: {self._title(member)} is dead: {reason}")
 
     def _note_failure(self, failure: Failure, error_for_ranks: str) -> None:
         if not self.failures:

@@ -171,4 +171,4 @@ class _Choice:
 
 
 def _has_statistics(node: Node) -> bool:
-    return node.op in ops.BATCH_NORMS and not ops.setting(node.attrs, "use_global_stats")
+    return ops.has_statistics(node.op, node.attrs)

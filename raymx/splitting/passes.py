@@ -49,7 +49,7 @@ class Trace:
             self.is_networks_problem = self.loss_start is None
 
 
-class _TracedGraph:
+class TracedGraph:
     """It takes the place of a hybridized Block's CachedOp."""
 
     def __init__(self, tracer: Callable[[], Tracer], symbol: Any, plain: Any) -> None:
@@ -78,7 +78,7 @@ class Passes:
         self.attributes = Attributes(self._block, self._loss)
         for layer in layers_of(self._block, self._loss):
             if isinstance(layer, mx.gluon.HybridBlock):
-                replace_cached_op(layer, lambda *given: _TracedGraph(lambda: self._tracer, *given))
+                replace_cached_op(layer, lambda *given: TracedGraph(lambda: self._tracer, *given))
 
     def trace(self, shape: BatchShape, make_up: Callable[[Sequence[Node], int], float] | None = None) -> Trace:
         with self.tracing(Tracer(make_up)):

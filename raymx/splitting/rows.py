@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 
 from raymx.messages import RowRule
 from raymx.network import operators as ops
-from raymx.splitting.tracer import ASSIGN, CONSTANT, DATA, LABEL, OVERWRITE, Node
+from raymx.network.graph import may_draw
+from raymx.splitting.tracer import ASSIGN, CONSTANT, DATA, FUNCTION, LABEL, OVERWRITE, Node
 
 _SETS_A_SHAPE = ops.RESHAPES | ops.BROADCASTS | ops.FILLS | {"tile", "repeat"}
 _SHAPE_ATTRIBUTES = {"shape", "newshape", "size", "target_shape", "reps", "repeats"}
@@ -76,6 +77,10 @@ class RowFollower:
             return mixed(f"has {node.op}, whose shape depends on values")
         if node.op == OVERWRITE:
             return mixed(f"has an {OVERWRITE}")
+        if node.op in ("Custom", FUNCTION):  # Even on weights alone, its backward pass need not be linear.
+            return mixed(f"has {node.op}, which may mix rows")
+        if may_draw(node.op, node.attrs) and node.shape == other.shape:
+            return mixed(f"draws random numbers that hold for all its rows ({node.op})")
         if len(node.shape) != len(other.shape):
             return mixed(f"has {node.op}, which gives another rank on {self._part_rows} row(s) than on {self._rows}")
         axes = [axis for axis, (one, another) in enumerate(zip(node.shape, other.shape)) if one != another]

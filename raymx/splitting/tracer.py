@@ -52,6 +52,9 @@ class Tracer:
         """`make_up(nodes, place)` gives code a number that it reads. Without it, any reading raises ReadsValues."""
         self.nodes: list[Node] = []
         self.numbers_read = 0
+        self.has_training = False  # Whether any operator was called in training mode, and any outside it.
+        self.has_inference = False
+        self._gradient_inputs: dict[int, Sequence[int]] = {}  # By place, if autograd does not follow its inputs.
         self._make_up = make_up
         self._known: dict[int, tuple[Any, int]] = {}  # By handle, the array and its node. So no handle is used again.
         self._with_views: set[int] = set()  # Handles.
@@ -66,10 +69,34 @@ class Tracer:
     def _add(self, op: str, attrs: Mapping[str, str], inputs: Sequence[int], array: Any) -> Any:
         self.nodes.append(Node(op, attrs, tuple(inputs), array.shape))
         self._known[array.handle.value] = (array, len(self.nodes) - 1)
+        if not mx.autograd.is_recording():
+            self._gradient_inputs[len(self.nodes) - 1] = ()
+        self.has_training |= mx.autograd.is_training()
+        self.has_inference |= not mx.autograd.is_training()
         return array
 
-    def new_array(self, op: str, name: str, shape: Sequence[int], dtype: Any, inputs: Sequence[int] = ()) -> Any:
-        array = shape_only.empty(shape, dtype, is_numpy=NumpyMode.current().arrays)
+    def gradient_path(self, place: int) -> set[int]:
+        """The nodes that autograd's backward pass from this one would come to."""
+        seen = {place}
+        waiting = [place]
+        while waiting:
+            at = waiting.pop()
+            earlier = set(self._gradient_inputs.get(at, self.nodes[at].inputs)) - seen
+            seen |= earlier
+            waiting += earlier
+        return seen
+
+    def new_array(
+        self,
+        op: str,
+        name: str,
+        shape: Sequence[int],
+        dtype: Any,
+        inputs: Sequence[int] = (),
+        *,
+        is_numpy: bool | None = None,
+    ) -> Any:
+        array = shape_only.empty(shape, dtype, is_numpy=NumpyMode.current().arrays if is_numpy is None else is_numpy)
         if op == WEIGHT:
             self._weights[array.handle.value] = name
         return self._add(op, {"name": name}, inputs, array)
@@ -144,6 +171,8 @@ class Tracer:
         self._with_views |= {owner.handle.value, view.handle.value}
         if owner.handle.value in self._weights and len(inputs) == 1:  # Indices would make a copy.
             self._weights[view.handle.value] = self._weights[owner.handle.value]
+        if name == "detach":
+            self._gradient_inputs[len(self.nodes)] = ()
         return self._add(op, attrs, inputs, view)
 
     def _set_item(self, plain: Any, target: Any, key: Any, value: Any) -> None:
@@ -211,6 +240,8 @@ class Tracer:
             if (shape := self.nodes[place].shape) is None:
                 raise ReadsValues
             outputs.append(self.new_array("_copy", "", shape, dtype or np.float32, [place]))
+            # To autograd the graph is one operator, so each of its inputs gets a gradient, if only of 0.
+            self._gradient_inputs.setdefault(len(self.nodes) - 1, list(map(self.place_of, arrays.values())))
         return outputs
 
 

@@ -192,30 +192,25 @@ def test_a_link_that_passes_heartbeats_but_drops_large_packets(lab, tmp_path):
     assert re.search("(?s)lost worker.*check the MTU.*SAME BITS True", printed), printed[-3000:]
 
 
-def test_a_scripts_own_loop_through_a_power_cut_and_the_hosts_return(lab, tmp_path):
-    """The head takes no rank. The GAN's file comes back from whichever host has rank 0 at the end."""
-
-    def start(host, role, cpus):
-        lab.run(f"host_up {host}")
-        lab.on(host, "mkdir -p ~/.ray && echo token-of-the-test-hosts > ~/.ray/auth_token")
-        lab.on(host, f"ray start {role} --num-cpus={cpus} --node-ip-address={ALL[host - 1]}")
+def test_a_one_device_script_through_a_power_cut_and_the_hosts_return(lab, tmp_path):
+    """The head runs the script, and no worker."""
 
     def until_logged(pattern):
-        return eventually(lambda: re.search(f"(?s){pattern}", log.read_text()), 120)
+        return eventually(lambda: re.search(f"(?s){pattern}", log.read_text()), 180)
 
-    start(1, "--head --include-dashboard=false", 0)
-    for host in (2, 3):
-        start(host, f"--address={ALL[0]}:6379", 1)
+    lab.start_ray([1, 2, 3], head_cpus=0)
     log = tmp_path / "log"
     log.touch()
-    launch = "raymx launch -n 2 --timeout-s 3 loop_gan.py --num-epoch 50"
+    launch = "raymx launch -n 2 --data-parallel --timeout-s 3 loop_gan.py --num-epoch 100"
     lab.on(1, f"mkdir own && cp {ROOT}/examples/loop_gan.py own && cd own && (setsid {launch} > {log} 2>&1 &)")
     until_logged("epoch 4:")
     lab.run("host_kill 2")
-    until_logged("lost rank .*joined.*epoch")
-    start(2, f"--address={ALL[0]}:6379", 1)
-    until_logged("room for those that have doubled up.*left at step.*joined")
+    until_logged("lost worker.*epoch")
+    lab.run("host_up 2")
+    lab.on(2, "mkdir -p ~/.ray && echo token-of-the-test-hosts > ~/.ray/auth_token")
+    lab.on(2, f"ray start --address={ALL[0]}:6379 --num-cpus=1 --node-ip-address={ALL[1]}")
+    until_logged(r"lost worker.*worker-\d+ [^\n]* joined.*epoch")
     digest = until_logged(r"digest (\w+)")[1]
-    eventually(lambda: digest in lab.on(1, "sha256sum own/generator.params || true"))
+    assert re.findall(r"epoch (\d+):", log.read_text()) == list(map(str, range(100)))  # It has not noticed.
     assert "warning" not in log.read_text()
     assert digest in lab.on(1, f"cd own && {launch}")

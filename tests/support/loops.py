@@ -13,14 +13,14 @@ import psutil
 from mxnet import autograd, gluon
 
 import raymx
-from tests.support import nets
+from tests.support import habits, nets
 
 
 class Faults:
     """Kills a process the first time that a rank gets to a place, and notes every place that rank 0 gets to."""
 
     def __init__(self, folder, *plan, pause_s=0.01):
-        """Each fault is (victim, rank, *place). The victim is "rank" or "server"."""
+        """Each fault is (victim, rank, *place). The victim is "rank", "server" or a one-device script's "worker"."""
         self.folder = str(folder)
         self.plan = plan
         self.pause_s = pause_s if plan else 0
@@ -34,8 +34,8 @@ class Faults:
         for number, (victim, *where) in enumerate(self.plan):
             if where == [raymx.rank(), *place] and not (marker := Path(self.folder, f"fired-{number}")).exists():
                 marker.touch()
-                os.kill(os.getpid() if victim == "rank" else a_server().pid, signal.SIGKILL)
-                time.sleep(60)
+                os.kill({"rank": psutil.Process, "server": a_server, "worker": a_worker}[victim]().pid, signal.SIGKILL)
+                time.sleep(0 if victim == "worker" else 60)
 
     @property
     def have_all_fired(self):
@@ -49,6 +49,25 @@ def a_server():
     """Of the Ray node that this rank is on."""
     raylet = next(each for each in psutil.Process().parents() if each.name() == "raylet")
     return next(each for each in raylet.children() if "".join(each.cmdline()[:1]).startswith("ray::Host"))
+
+
+def actors_of(launcher):
+    """The workers of its one-device script, and the servers."""
+    hosts = [each for each in launcher.children(recursive=True) if "".join(each.cmdline()[:1]).startswith("ray::Host")]
+    workers = [each for each in hosts if "libmxnet" in Path(f"/proc/{each.pid}/maps").read_text()]
+    return workers, [each for each in hosts if each not in workers]
+
+
+def a_worker():
+    return actors_of(psutil.Process().parents()[1])[0][0]
+
+
+def own_batches(kvstore, batches):
+    """With a `dist` store each rank draws its own. Any other script is run once, and tiny as its calls are, they are cut."""
+    if "dist" in kvstore:
+        return batches
+    habits.all_calls_pay().start()
+    return raymx.shard(batches)  # noqa: B009. The launcher would take the plain call as its cue.
 
 
 def seed_all():
@@ -85,7 +104,7 @@ def gluon_habits(faults, kvstore="device", on_store=None):
     """Hand-made schedules, accumulation, a new optimizer half way, early ends, and loops in several functions."""
     seed_all()
     X, y = nets.blobs(150)
-    dataset = gluon.data.ArrayDataset(X, y).transform(noisy)
+    dataset = gluon.data.ArrayDataset(X[:76], y[:76]).transform(noisy)
     loader = gluon.data.DataLoader(dataset, 4, shuffle=True, last_batch="rollover")
     net = gluon.nn.HybridSequential()
     net.add(gluon.nn.Dense(8), gluon.nn.BatchNorm(), gluon.nn.Dropout(0.2), gluon.nn.Dense(3))
@@ -103,7 +122,7 @@ def gluon_habits(faults, kvstore="device", on_store=None):
     def train(epoch):
         nonlocal updates
         meter = Meter()
-        for i, (rows, labels) in raymx.resumable(enumerate(raymx.shard(loader))):
+        for i, (rows, labels) in raymx.resumable(enumerate(own_batches(kvstore, loader))):
             with autograd.record():
                 cost = loss(net(rows), labels)
             cost.backward()
@@ -144,6 +163,7 @@ class Phases:
     def __init__(self, faults, kvstore):
         seed_all()
         self.faults = faults
+        self.kvstore = kvstore
         self.table = gluon.contrib.nn.SparseEmbedding(50, 4)
         self.lookup = gluon.nn.Embedding(50, 4, sparse_grad=True)
         self.net = gluon.nn.Dense(1, in_units=4)
@@ -155,7 +175,7 @@ class Phases:
         self.generator = np.random.RandomState(3)
 
     def train(self, phase):
-        for step, _ in raymx.resumable(enumerate(raymx.shard(range(60))), keep=[self.average]):
+        for step, _ in raymx.resumable(enumerate(own_batches(self.kvstore, range(30))), keep=[self.average]):
             ids = mx.nd.array(self.generator.randint(0, 40, 5) + np.random.randint(10))
             with autograd.record():
                 cost = (self.net(self.table(ids) * self.lookup(ids)) - 1).square()
@@ -181,7 +201,7 @@ def module_fit(faults, kvstore):
     module = mx.mod.Module(nets.touchy_symbol())
     scores = []
     module.fit(
-        mx.io.ResizeIter(rows, 17) if "dist" in kvstore else raymx.shard(rows),
+        mx.io.ResizeIter(rows, 17) if "dist" in kvstore else own_batches(kvstore, rows),
         eval_data=mx.io.NDArrayIter(X, y, 10),
         kvstore=kv,
         optimizer="adam",
@@ -207,8 +227,9 @@ def estimator_fit(faults):
             faults("train", self.batches)
 
     seed_all()
+    habits.all_calls_pay().start()
     net = dense_net()
-    loader = gluon.data.DataLoader(gluon.data.ArrayDataset(*nets.blobs(160)), 4, shuffle=True)
+    loader = gluon.data.DataLoader(gluon.data.ArrayDataset(*nets.blobs(80)), 4, shuffle=True)
     trainer = gluon.Trainer(net.collect_params(), "adam")
     fitter = estimator.Estimator(net, gluon.loss.SoftmaxCrossEntropyLoss(), trainer=trainer, context=mx.cpu())
     fitter.fit(raymx.shard(loader), loader, epochs=3, event_handlers=[Striker()])

@@ -1,4 +1,4 @@
-"""Runs `raymx launch` as a user would, and kills its ranks and servers at random moments."""
+"""Runs `raymx launch` as a user would, and kills its processes at random moments."""
 
 import random
 import re
@@ -8,8 +8,14 @@ import time
 
 import psutil
 
+from tests.support.loops import actors_of
+
+SURVIVED = "(?:All ranks start again|It starts again|lost worker-)"
+
 
 def members_of(process, victim):
+    if victim == "worker":
+        return actors_of(psutil.Process(process.pid))[0]
     mark = "raymx.cluster.rank_process" if victim == "rank" else "ray::Host"
     found = []
     for each in psutil.Process(process.pid).children(recursive=True):
@@ -30,7 +36,7 @@ def launch(folder, arguments, victims=(), sign="epoch", delay_s=(1.2, 2), enviro
         process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output, env=environment)
     try:
         for done, victim in enumerate(victims):
-            while not re.search(f"(?s)(.*All ranks start again){{{done}}}.*(?i:{sign})", log.read_text()):
+            while not re.search(f"(?s)(.*{SURVIVED}){{{done}}}.*(?i:{sign})", log.read_text()):
                 assert process.poll() is None, log.read_text()[-3000:]
                 time.sleep(0.05)
             time.sleep(chance.uniform(*delay_s))
@@ -38,5 +44,5 @@ def launch(folder, arguments, victims=(), sign="epoch", delay_s=(1.2, 2), enviro
         assert process.wait() == 0, log.read_text()[-3000:]
     finally:
         process.kill()
-    assert log.read_text().count("All ranks start again") == len(victims), log.read_text()[-3000:]
+    assert len(re.findall(SURVIVED, log.read_text())) == len(victims), log.read_text()[-3000:]
     return log.read_text()

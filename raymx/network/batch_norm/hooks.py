@@ -183,7 +183,7 @@ def _forget_cached_op(known: dict[int, _Hybridized], plain: Any, self: Any) -> N
 
 
 def _bind(plain: Any, symbol: Any, *arguments: Any, **options: Any) -> Any:
-    """A Module is bound before it is known whether the run is data-parallel."""
+    """A Module is bound before it is known whether the ranks train one model."""
     party = this_thread.party
     if party and (changed := _synchronised(symbol, party.ops)) is not None:  # noqa: SIM102
         if _has_one_device(party, internals.calling_layer(sys._getframe())[1]):

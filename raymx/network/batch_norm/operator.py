@@ -4,10 +4,11 @@ import itertools
 import json
 import math
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import mxnet as mx
 import numpy as np
@@ -121,17 +122,17 @@ def _read(vector: Any) -> np.ndarray:
     return internals.memory_of(vector).astype(np.float64)
 
 
-def _write(array: Any, values: Any, request: str = "write") -> None:
-    if request == "null":
-        return
-    if is_on_host(array):
-        target = internals.memory_of(array).reshape(values.shape)
-        target[...] = target + values if request == "add" else values
-        return
-    array = array.as_nd_ndarray()
-    values = to_ndarray(values, ctx=array.ctx) if isinstance(values, np.ndarray) else values
-    values = values.astype(array.dtype, copy=False).reshape(array.shape)
-    (array + values if request == "add" else values).copyto(array)
+def with_batch(running: np.ndarray, statistics: np.ndarray, momentum: float) -> np.ndarray:
+    return momentum * running + (1 - momentum) * statistics
+
+
+class StatisticsListener(Protocol):
+    def note_statistics(self, aux: Any, forward_pass: int, statistics: np.ndarray, momentum: float) -> None:
+        """`aux` has the layer's running mean and variance, and `statistics` those of its batch."""
+
+
+# By the address of a running mean: who is told of each batch, while the running statistics stay as they are.
+listeners: "weakref.WeakValueDictionary[int, StatisticsListener]" = weakref.WeakValueDictionary()
 
 
 class _RunningStatistics:
@@ -147,7 +148,7 @@ class _RunningStatistics:
         self._written = np.zeros(0)
         self._batches: dict[int, np.ndarray] = {}  # Their mean and variance, by the number of their forward pass.
 
-    def update(self, aux: Any, forward_pass: int, statistics: np.ndarray, momentum: float) -> None:
+    def note_statistics(self, aux: Any, forward_pass: int, statistics: np.ndarray, momentum: float) -> None:
         with self._lock:
             current = np.array([_read(each) for each in aux])
             if not IS_THREADED or not np.array_equal(current, self._written):  # Or the script has set them.
@@ -156,9 +157,9 @@ class _RunningStatistics:
             self._batches[forward_pass] = statistics
             values = self._first
             for number in sorted(self._batches, reverse=True):
-                values = momentum * values + (1 - momentum) * self._batches[number]
+                values = with_batch(values, self._batches[number], momentum)
             for running, value in zip(aux, values):
-                _write(running, value)
+                internals.write_values(running, value)
             if IS_THREADED:
                 self._written = np.array([_read(each) for each in aux])
 
@@ -201,7 +202,9 @@ class _BatchNorm(mx.operator.CustomOp):
             scale = self._scale(gamma)[1]
             centred *= matrix.row(scale)
             centred += matrix.row(_read(beta) + scale * (centre - self._mean))
-            _write(out_data[0], centred.clip(0, math.inf) if self._settings.has_relu else centred, req[0])
+            internals.write_values(
+                out_data[0], centred.clip(0, math.inf) if self._settings.has_relu else centred, req[0]
+            )
 
     def _share_statistics(self, add_up: AddUp, matrix: _Matrix, centre: np.ndarray, centred: Any) -> None:
         """The squares are taken about this part's own mean, and moved to 0 in float64, so no precision is lost."""
@@ -227,14 +230,16 @@ class _BatchNorm(mx.operator.CustomOp):
                 centred += matrix.row(scale * of_beta)
                 of_data -= centred
                 self._update_running_statistics(aux)
-            _write(in_grad[0], of_data, req[0])
-            _write(in_grad[1], np.zeros_like(own[1]) if self._settings.fix_gamma else own[1], req[1])
-            _write(in_grad[2], own[0], req[2])
+            internals.write_values(in_grad[0], of_data, req[0])
+            internals.write_values(in_grad[1], np.zeros_like(own[1]) if self._settings.fix_gamma else own[1], req[1])
+            internals.write_values(in_grad[2], own[0], req[2])
 
     def _update_running_statistics(self, aux: Any) -> None:
         """With the biased variance, as MXNet does on a CPU."""
         statistics = np.array([self._mean, self._variance])
-        _running[internals.address_of(aux[0])].update(aux, self._forward_pass, statistics, self._settings.momentum)
+        address = internals.address_of(aux[0])
+        listener = listeners.get(address) or _running[address]
+        listener.note_statistics(aux, self._forward_pass, statistics, self._settings.momentum)
 
 
 class _Prop(mx.operator.CustomOpProp):

@@ -30,7 +30,7 @@ def forms_of(tensors: Sequence[Any], names: Sequence[object] = ()) -> list[m.Ten
         if tensor.stype != "default":
             raise InputError(
                 f"Horovod's operations take dense arrays, and {name or 'this one'} is {tensor.stype}. Make it dense, "
-                "as with sparse_grad=False, or use raymx.shard with a plain gluon.Trainer."
+                "as with sparse_grad=False, or a plain gluon.Trainer with raymx launch --data-parallel."
             )
         forms.append(m.TensorForm(name, np.dtype(tensor.dtype).name, tensor.shape))
     return forms

@@ -196,6 +196,6 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
 
 
 def _broadcast_first_value(parameter: Any, name: str, root_rank: int) -> None:
-    """The root does not wait for the others: under `shard`, they wait for its value before they make their calls."""
+    """The root does not wait for the others."""
     send = broadcast if world().rank == root_rank else broadcast_
     send(parameter.data(), root_rank, name)

@@ -1,1 +1,1 @@
-"""`resumable` and `shard` as they run in a rank's process."""
+"""`resumable` and `shard` as they run in a script's process."""

@@ -1,7 +1,6 @@
 """A rank's Party: it makes SyncBatchNorm layers span the ranks that train one model."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -15,50 +14,45 @@ from raymx.kvstore.collectives import ask_server
 from raymx.kvstore.failures import error_of
 from raymx.network.batch_norm.operator import AddUp
 from raymx.network.rewrites import SYNC_BATCH_NORM
-from raymx.script.loop.averaging import Averaging
-from raymx.script.loop.meeting import Meeting
 from raymx.wire.packet import Packet
 
 
 class RankParty:
-    """Layers meet by their order among all those that the same ranks have queued."""
+    """Layers meet by their order among all those that the ranks have queued."""
 
     ops = (SYNC_BATCH_NORM,)
 
-    def __init__(self, client: Client, meeting: Meeting, averaging: Averaging) -> None:
+    def __init__(self, client: Client) -> None:
         self._client = client
-        self._meeting = meeting
-        self._averaging = averaging
-        self._counts: Counter[range] = Counter()
+        self._is_closed = False
+        self._count = 0
+
+    def close(self) -> None:
+        self._is_closed = True
 
     def is_synchronising(self) -> bool:
-        return (self._averaging.is_on or self._client.shares_steps) and not self._meeting.is_closed
+        return self._client.shares_steps and not self._is_closed
 
     def note_several_devices(self) -> None:
-        self._meeting.warn(
-            "RaymxWarning",
+        text = (
             "a rank runs SyncBatchNorm on several devices, so its statistics span only those, and not the other ranks. "
-            "Give each rank one device.",
+            "Give each rank one device."
         )
+        self._client.tell(m.COORDINATOR, m.Warn("RaymxWarning", text))
 
     @contextlib.contextmanager
     def forward(self, layers: Sequence[str]) -> Iterator[list[AddUp]]:
-        members = range(self._averaging.busy_ranks)
-        if len(members) == self._meeting.size:  # A rank that has no batch would fall behind.
-            self._client.tick()
-        self._counts[members] += 1
-        key = f"{members} {self._counts[members]}"
-        self._averaging.note_shared_statistics()
-        yield [partial(self._add_up, members, f"{key} {place}", layer) for place, layer in enumerate(layers)]
+        self._client.tick()
+        self._count += 1
+        yield [partial(self._add_up, f"{self._count} {place}", layer) for place, layer in enumerate(layers)]
 
     def backward(self, weight: float) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def _add_up(
-        self, members: range, key: str, layer: str, way: Literal["forward", "backward"], vector: np.ndarray
-    ) -> np.ndarray:
+    def _add_up(self, key: str, layer: str, way: Literal["forward", "backward"], vector: np.ndarray) -> np.ndarray:
         call = m.Collective("allreduce", {"op": "Sum", "the layer": layer}, [m.TensorForm("", "float64", vector.shape)])
         answer: Future[Packet] = Future()
+        members = range(self._client.begun.result().size)
         ask = ask_server(self._client, f"{key} {way}", f"SyncBatchNorm's {way} pass", members, call)
         ask(answer.set_result, [vector])
         packet = answer.result()

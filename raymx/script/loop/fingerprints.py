@@ -10,7 +10,7 @@ import xxhash
 
 from raymx import messages as m
 from raymx.kvstore.client import Client
-from raymx.mxnet_private.learners import learner_of
+from raymx.mxnet_private.learners import trained_arrays
 from raymx.variables import arrays
 
 _MOST_VALUES = 1 << 14  # Of an array that is copied.
@@ -27,7 +27,7 @@ class Fingerprints:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._stepped: dict[Any, None] = {}
-        self._samples: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()  # Keys, by learner.
+        self._samples: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()  # Places, by learner.
         self._before: dict[str, Any] = {}
         self._watched: dict[str, Any] = {}
         self._unsent: tuple[int, list[Any]] | None = None
@@ -60,12 +60,11 @@ class Fingerprints:
             self._watched = {}
 
     def _weights(self, owner: Any) -> list[Any]:
-        learner = learner_of(owner)
+        weights = trained_arrays(owner)
         if owner not in self._samples:
-            weights = learner.weights()
-            dense = [key for key, each in weights.items() if each.values[0].stype == "default"]
-            self._samples[owner] = sorted(dense, key=lambda key: weights[key].values[0].size)[:2]
-        values = [learner.value(key) for key in self._samples[owner]]
+            dense = [place for place, each in enumerate(weights) if each.stype == "default"]
+            self._samples[owner] = sorted(dense, key=lambda place: weights[place].size)[:2]
+        values = [weights[place] for place in self._samples[owner] if place < len(weights)]
         return [each.copy() if each.size <= _MOST_VALUES else each.sum() for each in values]
 
     def flush(self, watched: dict[str, int] | None = None) -> None:

@@ -13,6 +13,7 @@ from raymx.script.loop.wrappers import Wrapper
 
 _PASSING_ON = (enumerate, zip, itertools.islice, tuple)  # They never look at an item. A zip keeps a tuple of iterators.
 _is_skipping = [False]
+_stored_ranks = [1]
 
 
 def is_skipping() -> bool:
@@ -20,21 +21,28 @@ def is_skipping() -> bool:
     return _is_skipping[0]
 
 
+def stored_ranks() -> int:
+    """While items are skipped, the ranks of the snapshot that is being resumed. Otherwise 1."""
+    return _stored_ranks[0]
+
+
 @contextlib.contextmanager
-def skipping(is_unseen: bool) -> Iterator[None]:
+def skipping(is_unseen: bool, ranks: int) -> Iterator[None]:
     _is_skipping[0] = is_unseen
+    _stored_ranks[0] = ranks
     try:
         yield
     finally:
         _is_skipping[0] = False
+        _stored_ranks[0] = 1
 
 
-def load_unless_skipped(loader: Any, batches: Iterable[Any]) -> Iterator[Any]:
+def load_unless_skipped(loader: Any, batches: Iterable[Any], load: Any = iterators.load) -> Iterator[Any]:
     """What a DataLoader gives for these lists of rows."""
     remaining = iter(batches)
     for rows in remaining:
         if not is_skipping():
-            yield from iterators.load(loader, itertools.chain([rows], remaining))
+            yield from load(loader, itertools.chain([rows], remaining))
             return
         yield None
 

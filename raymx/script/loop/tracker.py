@@ -7,9 +7,9 @@ one's. A restarted script jumps from each to the next, so all the code between t
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -19,20 +19,21 @@ from raymx import messages as m
 from raymx.errors import CheckpointError
 from raymx.kvstore.client import Client
 from raymx.kvstore.failures import answers
+from raymx.one_device.run import OneDeviceRun
 from raymx.plan.rows import derive_seed
-from raymx.script.loop import consumers, frames, skipping
-from raymx.script.loop.averaging import Averaging
+from raymx.script.loop import consumers, frames, sharding, skipping
 from raymx.script.loop.courier import Courier, Saved
 from raymx.script.loop.fingerprints import Fingerprints
 from raymx.script.loop.marks import Stores, Variables
 from raymx.script.loop.registry import Registry
-from raymx.script.loop.sharding import Dealing
-from raymx.seeding import numpy_state_hash, reseed
+from raymx.script.loop.streams import FetchStreams
+from raymx.seeding import numpy_state_hash, reseed, restore_state, save_state
 from raymx.variables.arrays import Blobs
 from raymx.wire.packet import from_frames
 
 MOST_FINISHED_LOOPS = 32  # In one iteration, or outside all loops. A snapshot has the whole state for each.
 _MOST_NAMES = 20
+_END = object()
 
 
 @dataclass
@@ -64,16 +65,23 @@ class Loop:
     variables: Variables | None  # None if no mark can be taken in it.
     index: int = 0
     current: Iteration = field(default_factory=Iteration)
+    streams: FetchStreams | None = None  # Like the next, only in a one-device script. See Mark.
+    on_ranks: tuple[int, int] | None = None
+
+
+def _fetcher(iterable: Iterable[Any]) -> Callable[[], Any]:
+    """Its first call begins the pass, which may shuffle. It returns _END after the last item."""
+    begin = cache(partial(iter, iterable))
+    return lambda: next(begin(), _END)
 
 
 class Tracker:
-    def __init__(self, client: Client, courier: Courier, registry: Registry, averaging: Averaging) -> None:
+    def __init__(self, client: Client, courier: Courier, registry: Registry, one_device: OneDeviceRun | None) -> None:
         self._client = client
         self._courier = courier
         self._registry = registry
-        self._averaging = averaging
+        self._one_device = one_device
         self._rank = client.begun.result().rank
-        self._will_shard = client.begun.result().options.will_shard
         self._fingerprints = Fingerprints(client)
         self._stores = Stores(client)
         self._script = Iteration()
@@ -97,10 +105,10 @@ class Tracker:
         loop = self._enter(frames.asking(sys._getframe()), keep, site)
         end = None
         try:
-            items = None
+            fetch = _fetcher(iterable)
             if mark := self._mark_ahead(loop):
                 if not mark.is_end and mark.index:
-                    items = self._skip(loop, iterable, mark.index)
+                    self._skip(loop, iterable, fetch, mark)
                     consumers.move_on(frames.asking(sys._getframe()), mark.index)
                 saved = self._jump(loop, mark)
                 if mark.is_end:
@@ -110,15 +118,14 @@ class Tracker:
             self._begin_iteration(loop, saved if mark else None)
             while True:
                 self._reseed(loop, loop.index)
-                items = iter(iterable) if items is None else items
-                try:
-                    item = next(items)
-                except StopIteration:
+                item = loop.streams.fetch(loop.index, fetch) if loop.streams else fetch()
+                if item is _END:
                     break
                 yield item
                 del item
                 if not self._is_open(loop):  # It goes on beside a loop that began before it, as in a zip.
-                    yield from items
+                    while (item := fetch()) is not _END:
+                        yield item
                     return
                 self._end_iteration(loop)
             self._reseed(loop, "end")
@@ -148,6 +155,7 @@ class Tracker:
         variables = Variables(self._client, self._registry, holders, kept) if can_mark else None
         clocks = (self._client.clock, self._client.set_clocks)
         self._open.append(Loop(name, site, parent.loops - 1, parent, holders, kept, *clocks, variables))
+        self._open[-1].streams = FetchStreams({}) if self._one_device else None
         self._courier.set_in_loop(True)
         return self._open[-1]
 
@@ -194,9 +202,13 @@ class Tracker:
 
     def _reseed(self, loop: Loop, index: int | str, *, mxnet: bool = True) -> None:
         assert self._seed is not None
-        place = (*loop.parent.place, loop.ordinal, index)
-        is_alike = self._averaging.is_between_passes if self._averaging.is_on else self._will_shard and not any(place)
-        reseed(derive_seed(self._seed, 0 if is_alike else self._rank, *place), mxnet=mxnet)
+        seed = derive_seed(self._seed, self._rank, *loop.parent.place, loop.ordinal, index)
+        if not self._one_device or any(each.streams is None for each in self._ahead):
+            reseed(seed, mxnet=mxnet)
+        elif (
+            mxnet and index != 0
+        ):  # MXNet's state cannot be saved. In a first iteration, it follows from what came before.
+            mx.random.seed(seed)
 
     def _end_iteration(self, loop: Loop) -> None:
         while self._open[-1] is not loop:  # A loop within was left unfinished, and its iterator is still held.
@@ -204,7 +216,7 @@ class Tracker:
         ended = loop.current
         loop.index += 1
         self._give_up_on_marks_in(ended.name)
-        if self._step == ended.step:  # A loop within may have had no batch for this rank.
+        if self._step == ended.step:
             self._end_step(loop)
         # Within quick iterations no snapshot is taken, so they need no mark at their start.
         is_slow = ended.loops and time.monotonic() - ended.began >= self._courier.interval_s / 2
@@ -224,8 +236,7 @@ class Tracker:
 
     def _begin_iteration(self, loop: Loop, start: Saved | None, *, wants_mark: bool = False) -> None:
         can_mark = loop.variables is not None and not self._ahead and not mx.autograd.is_recording()
-        # A rank that had no batch for the last round has no iteration here to take its mark in.
-        request = self._courier.due_request() if can_mark and not self._averaging.has_idle_ranks else None
+        request = self._courier.due_request() if can_mark else None
         if can_mark and (request or wants_mark):
             mx.nd.waitall()  # That is the step's own time.
             began = time.monotonic()
@@ -251,8 +262,10 @@ class Tracker:
 
     def _take(self, loop: Loop, *, is_end: bool) -> Saved:
         assert loop.variables
-        own = (self._client.store_count, self._averaging.is_on, self._averaging.rows_dealt)
-        capture = loop.variables.capture({"own": own, "shares_steps": self._client.shares_steps})
+        own: dict[str, Any] = {"own": (self._client.store_count,), "shares_steps": self._client.shares_steps}
+        if self._one_device:
+            own |= {"one_device": self._one_device.state(), "streams": save_state()}
+        capture = loop.variables.capture(own)
         stores = "" if self._rank else self._stores.capture(capture.blobs)
         self._serial += 1
         mark = m.Mark(
@@ -271,6 +284,8 @@ class Tracker:
             blobs=list(capture.blobs),
             watched=capture.changed_in_place,
             left_out=list(dict.fromkeys(name.replace("'", "") for name in capture.left_out))[:_MOST_NAMES],
+            streams=dict(loop.streams.states) if loop.streams else None,
+            on_ranks=loop.on_ranks,
         )
         return Saved(mark, capture.blobs)
 
@@ -295,30 +310,35 @@ class Tracker:
     def _mark_ahead(self, loop: Loop) -> m.Mark | None:
         return next((each for each in self._ahead if each.loop == loop.name and loop.variables), None)
 
-    def _skip(self, loop: Loop, iterable: Iterable[Any], count: int) -> Iterator[Any]:
-        is_unseen = skipping.prepare(iterable, {Dealing.iterate.__code__})
-        self._reseed(loop, 0)
-        items = iter(iterable)
-        with skipping.skipping(is_unseen):
-            for index in range(count):
-                if index:
-                    self._reseed(loop, index, mxnet=not is_unseen)
-                if next(items, items) is items:
-                    raise CheckpointError(
-                        f"cannot resume the loop at {loop.site}: it had run {count} times, but now ends after {index}. "
-                        "Give it the same data and settings, or start over with another checkpoint folder."
-                    )
-        return items
+    def _skip(self, loop: Loop, iterable: Iterable[Any], fetch: Callable[[], Any], mark: m.Mark) -> None:
+        is_unseen = skipping.prepare(iterable, {sharding.iterate.__code__})
+        streams = FetchStreams(mark.streams or {}) if self._one_device else None
+        ranks, rounds = mark.on_ranks or (1, 0)
+        for index in range(mark.index):
+            self._reseed(loop, index, mxnet=not (index and is_unseen))
+            with skipping.skipping(is_unseen, ranks if index < rounds else 1):
+                item = streams.fetch_again(index, fetch) if streams else fetch()
+            if item is _END:
+                raise CheckpointError(
+                    f"cannot resume the loop at {loop.site}: it had run {mark.index} times, but now ends after "
+                    f"{index}. Give it the same data and settings, or start over with another checkpoint folder."
+                )
+        if streams:
+            streams.end_replay()
+        loop.streams = streams
 
     def _jump(self, loop: Loop, mark: m.Mark) -> Saved:
         assert loop.variables
         own = loop.variables.restore(mark, self._blobs)
         self._stores.restore(own["stores"], mark, self._firsts, self._blobs)
-        store_count, is_averaging, rows_dealt = own["own"]
-        self._client.set_counts(mark.clock, mark.set_clocks, store_count)
+        self._client.set_counts(mark.clock, mark.set_clocks, own["own"][0])
         if own.get("shares_steps"):
             self._client.note_sharing(of_steps=True)
-        self._averaging.resume(is_averaging, rows_dealt)
+        if self._one_device:
+            self._one_device.resume(*own.get("one_device", (mark.step, [])))
+        if "streams" in own:
+            restore_state(own["streams"])
+        loop.on_ranks = mark.on_ranks
         self._watch(loop, self._courier.adopted)
         loop.index = mark.index
         loop.ordinal = mark.ordinal

@@ -1,0 +1,79 @@
+"""Makes this process the script of a one-device run, with members of its own."""
+
+import contextlib
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterator
+from importlib import import_module
+
+from raymx import events, loops, seeding
+from raymx import messages as m
+from raymx.kvstore.client import Client
+from raymx.one_device.run import OneDeviceRun
+from raymx.report import progress
+from raymx.runtime.fleet import Fleet
+from raymx.runtime.membership import Membership
+from raymx.script.loop import sharding
+from raymx.settings import Store, Workers
+from raymx.wire.packet import to_frames
+
+_STEPS_S = 0.25  # The launcher hears of steps so often.
+
+
+@contextlib.contextmanager
+def one_device_run(
+    open_fleet: Callable[[], Fleet],
+    workers: Workers,
+    emit: Callable[[events.Event], None],
+    *,
+    verbose: bool,
+    is_restart: bool = False,
+) -> Iterator[OneDeviceRun]:
+    """After a restart, it goes on with the workers that there are."""
+    with contextlib.ExitStack() as stack:
+        listeners = [emit]
+        if verbose and progress.is_terminal():
+            listeners.append(stack.enter_context(contextlib.closing(progress.ProgressBar(dict))))
+
+        def tell_all(event: events.Event) -> None:
+            for listener in listeners:
+                listener(event)
+
+        with seeding.preserved():  # Ray draws from Python's generator.
+            fleet = stack.enter_context(contextlib.closing(open_fleet()))
+            fleet.check_room(1 if is_restart else workers.least)
+            membership = Membership(fleet, workers, Store())
+            membership.has_started = is_restart
+            run = OneDeviceRun(membership, tell_all)
+        stack.enter_context(loops.sharding_with(lambda iterable: sharding.shard(iterable, run.load)))
+        with run.active():
+            yield run
+
+
+@contextlib.contextmanager
+def launched_run(client: Client) -> Iterator[OneDeviceRun]:
+    """In the process that `raymx launch` has started for the script. The launcher logs its events."""
+    begin = client.begun.result()
+    settings = pickle.loads(begin.options.one_device)
+    unsent: list[events.Event] = []
+
+    def send() -> None:
+        client.tell(m.COORDINATOR, m.Happened(), to_frames(list(unsent)))
+        unsent.clear()
+
+    def emit(event: events.Event) -> None:
+        unsent.append(event)
+        if not isinstance(event, events.StepDone) or time.time() > unsent[0].time + _STEPS_S:
+            send()
+
+    def open_fleet() -> Fleet:
+        on_error = sys.excepthook
+        kind = import_module("raymx.cluster.ray_fleet").RayFleet
+        fleet = kind(settings.workers, settings.ports, verbose=False, is_private=settings.is_private, overlaps=False)
+        sys.excepthook = on_error  # Ray has put in its own.
+        return fleet
+
+    is_restart = settings.is_resumed or begin.environment["DMLC_NUM_ATTEMPT"] != "0"
+    with one_device_run(open_fleet, settings.workers, emit, verbose=True, is_restart=is_restart) as run:
+        yield run

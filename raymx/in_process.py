@@ -1,0 +1,51 @@
+"""The way in for one-device code that runs in the caller's own process, such as a notebook."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
+from typing import Any
+
+from raymx import events
+from raymx.cluster.local import LocalFleet
+from raymx.cluster.one_device import one_device_run
+from raymx.fit.request import functions
+from raymx.report.event_bus import EventBus
+from raymx.runtime.fleet import Fleet
+from raymx.settings import Workers, check_ports
+
+Callback = Callable[[events.Event], Any]
+
+
+@contextlib.contextmanager
+def parallel(
+    workers: int | tuple[int, int] | Workers | None = None,
+    *,
+    local_mode: bool | LocalFleet = False,
+    ports: tuple[int, int] | None = None,
+    callbacks: Callback | Sequence[Callback] = (),
+    verbose: bool = True,
+) -> Iterator[None]:
+    """Within it, the passes of Blocks and Modules are cut over workers. All else runs here, as it would without."""
+    settings = workers if isinstance(workers, Workers) else Workers(workers)
+    if ports is not None:
+        check_ports(ports)
+
+    def open_fleet() -> Fleet:
+        if local_mode:
+            return local_mode if isinstance(local_mode, LocalFleet) else LocalFleet()
+        return import_module("raymx.cluster.ray_fleet").RayFleet(settings, ports, verbose=verbose, overlaps=False)
+
+    bus = EventBus(verbose=verbose, around_callbacks=contextlib.nullcontext)
+    run = None
+    reason = "failed"
+    with bus.listening(functions("callbacks", callbacks)):
+        try:
+            with one_device_run(open_fleet, settings, bus.emit, verbose=verbose) as run:
+                yield
+            reason = "finished"
+        except KeyboardInterrupt:
+            reason = "interrupted"
+            raise
+        finally:
+            if run:
+                bus.emit(events.FitEnded(step=run.step, reason=reason))

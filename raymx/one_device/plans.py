@@ -1,0 +1,143 @@
+"""What is decided for each kind of call: how it is cut, or why it stays in the script's process."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raymx.messages import RowRule
+from raymx.network import operators as ops
+from raymx.network.graph import may_draw
+from raymx.network.rewrites import SYNC_BATCH_NORM
+from raymx.one_device.buffers import Form
+from raymx.one_device.program import Modes, PassProgram
+from raymx.plan.slices import cut_batch
+from raymx.splitting.rows import Flow, RowFollower, mixed
+from raymx.splitting.tracer import Node
+
+Axes = tuple[int | None, ...]  # For each input, the axis of its rows. One that has none goes whole to every slice.
+Sizes = tuple[float, ...]  # The relative size of each slice.
+_MOST_WAYS = 12  # For each axis of the first input.
+
+
+class Weight(NamedTuple):
+    """One array of a network, in the script's process."""
+
+    array: Any
+    form: Form
+    gradient: str  # The storage type of its gradient. Empty if it gets none.
+    accumulates: bool
+
+    @classmethod
+    def of(cls, array: Any, request: str) -> "Weight":
+        gradient = None if request == "null" else array.grad
+        return cls(array, form_of(array), "" if gradient is None else gradient.stype, request == "add")
+
+
+def form_of(array: Any) -> Form:
+    return array.shape, np.dtype(array.dtype).name
+
+
+def places_with(weights: Sequence[Weight], gradient: str, modes: Modes) -> tuple[int, ...]:
+    return tuple(place for place, each in enumerate(weights) if each.gradient == gradient and modes.is_recording)
+
+
+@dataclass(frozen=True)
+class Stay:
+    reason: str  # It follows "because it". Empty if that is not worth a line in the log.
+    may_cut_layers: bool = True
+    sizes: Sizes | None = None  # It holds only while the run has these slices.
+
+
+TOO_SMALL = Stay("is too small to pay for being cut", may_cut_layers=False)
+NO_WEIGHTS = Stay("", may_cut_layers=False)  # As a loss or a transform, which does little to each value.
+
+
+@dataclass(eq=False)
+class Shared:
+    """A program, for as long as the workers are to keep it."""
+
+    program: PassProgram
+    key: int
+    workers: set[str] = field(default_factory=set)  # Those that have run it.
+
+
+@dataclass(eq=False, kw_only=True)
+class Plan:
+    shared: Shared
+    sizes: Sizes
+    row_ranges: Sequence[range]
+    axes: Axes
+    rules: Sequence[RowRule]  # By output.
+    may_draw: bool
+    has_batch_norm: bool
+    reached: Sequence[int]  # The inputs that a gradient can come back to.
+    may_skip_weights: bool = False  # If the script's loss does not use all the outputs.
+    checks: Mapping[int, int] = field(default_factory=dict)  # By the rows of a slice.
+    marked: set[int] = field(default_factory=set)  # The inputs whose gradients a backward pass has needed so far.
+
+
+class Way(NamedTuple):
+    """One guess at where a call's inputs have their rows."""
+
+    rows: int
+    axes: Axes
+
+    def forms(self, whole: Sequence[Form], rows: int) -> list[Form]:
+        """Those of a slice."""
+        return [
+            (shape if axis is None else (*shape[:axis], rows, *shape[axis + 1 :]), dtype)
+            for (shape, dtype), axis in zip(whole, self.axes)
+        ]
+
+    def slice_rows(self, sizes: Sizes) -> list[int]:
+        """The sizes of slice to trace. A single slice has nothing to be compared with, so a half stands in."""
+        return sorted({len(each) for each in cut_batch(self.rows, sizes)} - {self.rows}) or [self.rows // 2]
+
+
+def ways_to_cut(forms: Sequence[Form]) -> Iterator[Way]:
+    """The likeliest first. Any that the traces bear out is right, even if it cuts along time."""
+    first = next((shape for shape, _ in forms if shape), ())
+    for axis, rows in enumerate(first[:2]):
+        choices = []
+        for shape, _ in forms:
+            fitting = sorted((at for at, length in enumerate(shape) if length == rows), key=lambda at: at != axis)
+            choices.append([axis] if shape is first else [*fitting, None])
+        if rows > 1:
+            yield from (Way(rows, axes) for axes in itertools.islice(itertools.product(*choices), _MOST_WAYS))
+
+
+def follow_rows(whole: Sequence[Node], rows: int, parts: Mapping[int, Sequence[Node]]) -> list[Flow]:
+    """How each array follows from those of slices, given the trace of each size of slice."""
+    by_size = [RowFollower(whole, rows, part, part_rows).flows for part_rows, part in parts.items()]
+    return [_agreed(node, flows) for node, *flows in zip(whole, *by_size)]
+
+
+def _agreed(node: Node, flows: Sequence[Flow]) -> Flow:
+    if first_mixed := next((each for each in flows if each.kind == "mixed"), None):
+        return first_mixed
+    if len(set(flows)) > 1:
+        return mixed(f"has {node.op}, which works otherwise on each size of slice")
+    if node.op in ops.LOSSES:  # It ignores the gradient that it is handed, and may divide by the rows.
+        return mixed(f"has a {node.op} layer")
+    if node.op in ops.BATCH_NORMS and ops.setting(node.attrs, "output_mean_var"):
+        return mixed("has a BatchNorm with output_mean_var")
+    if node.op == SYNC_BATCH_NORM and ops.setting(node.attrs, "ndev", 1) > 1:
+        return mixed("has a SyncBatchNorm that spans several devices")
+    return flows[0]
+
+
+def any_draws(nodes: Sequence[Node], modes: Modes) -> bool:
+    def is_off(node: Node) -> bool:
+        return node.op in ("Dropout", "RNN") and not modes.is_training and node.attrs.get("mode") != "always"
+
+    return any(may_draw(node.op, node.attrs) and not is_off(node) for node in nodes)
+
+
+class Planning(NamedTuple):
+    """What making a plan needs of the run."""
+
+    sizes: Callable[[], Sizes]  # It waits for the first workers.
+    share: Callable[[Any, Callable[[], PassProgram]], Shared]  # Programs that have equal keys are sent only once.

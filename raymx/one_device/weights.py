@@ -1,0 +1,80 @@
+"""The workers' copy of a network's weights, as the script's process holds it.
+
+The script may change its arrays in any way, so each pass begins by comparing them with this copy.
+"""
+
+import ctypes
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from raymx.mxnet_private import internals
+from raymx.one_device.buffers import FlatLayout, Form
+from raymx.one_device.protocol import Piece
+from raymx.wire.segment import Segment
+
+_compare = ctypes.CDLL(None).memcmp
+_compare.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+
+class Reader(Protocol):
+    """A call whose forward pass may have to be done again."""
+
+    earlier: dict[Piece, np.ndarray]  # What the pieces that have changed since then held.
+
+
+class SharedWeights:
+    def __init__(self, number: int, forms: Sequence[Form]) -> None:
+        self.number = number
+        self.layout = FlatLayout(forms)
+        self.segment = Segment.create(self.layout.nbytes)
+        self.version = 0
+        self.readers: weakref.WeakSet[Reader] = weakref.WeakSet()
+        self._unsent: set[Piece] = set()
+        self._sent_in = -1  # A generation.
+
+    def follow(self, arrays: Sequence[Any], addresses: Sequence[int]) -> None:
+        """Takes the present values of the script's arrays. `addresses` are from `addresses_of`."""
+        base = self.segment.bytes.ctypes.data
+        for array, address, pieces in zip(arrays, addresses, self.layout.pieces):
+            if not address:
+                values = array.asnumpy()
+                address = values.ctypes.data
+            for piece in pieces:
+                source = address + piece.start - pieces[0].start
+                if _compare(source, base + piece.start, piece.stop - piece.start):
+                    self._note_change(piece)
+                    ctypes.memmove(base + piece.start, source, piece.stop - piece.start)
+
+    def _note_change(self, piece: Piece) -> None:
+        for reader in self.readers:
+            if piece not in reader.earlier:
+                reader.earlier[piece] = self.segment.bytes[piece.start : piece.stop].copy()
+        self._unsent.add(piece)
+        self.version += 1
+
+    def exchange(self, values: Mapping[Piece, np.ndarray]) -> dict[Piece, np.ndarray]:
+        """Puts these in for a while. Returns what to put back."""
+        before = {piece: self.segment.bytes[piece.start : piece.stop].copy() for piece in values}
+        for piece, each in values.items():
+            self.segment.bytes[piece.start : piece.stop] = each
+        self._unsent.update(values)
+        self.version += len(values)
+        return before
+
+    def take_unsent(self, generation: int) -> Iterable[Piece]:
+        """What the servers lack. In a new generation that is all."""
+        everything = [piece for pieces in self.layout.pieces for piece in pieces]
+        unsent = sorted(self._unsent) if generation == self._sent_in else everything
+        self._unsent = set()
+        self._sent_in = generation
+        return unsent
+
+
+def addresses_of(arrays: Sequence[Any]) -> list[int]:
+    """Waits until they can be read there. Each is 0 if they are not on the host."""
+    for array in arrays:
+        array.wait_to_read()
+    return list(map(internals.address_of, arrays)) if arrays[0].ctx.device_type == "cpu" else [0] * len(arrays)
