@@ -7,7 +7,7 @@ WRAP ?=
 RUN := PATH="$(BIN):$$PATH" $(WRAP)
 HOROVOD := .venv-horovod
 ZOO := .venv-zoo
-BENCHMARKS := halves coordinator softmax footprint startup faults replicas tables resumable sync_batch_norm checkpoints sparse data recordio
+BENCHMARKS := halves one_device coordinator softmax footprint startup faults replicas tables resumable sync_batch_norm checkpoints sparse data recordio
 
 .PHONY: demo test test-slow test-cluster test-zoo test-horovod lint bench bench-quick bench-steps horovod soak env-%
 
@@ -41,6 +41,7 @@ bench: bench-steps
 	PATH="$(BIN):$$PATH" python -m benchmarks.hosts --horovod $(HOROVOD)/bin/python
 	$(RUN) python -m benchmarks.versus_horovod $(HOROVOD)/bin/python
 	PATH="$(BIN):$$PATH" python -m benchmarks.versus_horovod $(HOROVOD)/bin/python --hosts 2
+	PATH="$(BIN):$$PATH" python -m benchmarks.one_device --hosts
 	PATH="$(BIN):$$PATH" python -m benchmarks.tables --hosts
 	PATH="$(BIN):$$PATH" python -m benchmarks.ray_data
 	$(RUN) python -m benchmarks.projection

@@ -1,4 +1,4 @@
-"""What `raymx.resumable` costs a script with two ranks and steps of about 50 ms: when all is calm, and after a kill."""
+"""What `raymx.resumable` costs a dist_sync script with two ranks and steps of about 50 ms: calm, and after a kill."""
 
 import os
 import signal
@@ -23,12 +23,12 @@ STEPS = 60  # Of each half of a pair.
 KILLS = 8
 
 
-def set_up(rows: int, kvstore: str = "device") -> Callable[[], None]:
+def set_up(rows: int) -> Callable[[], None]:
     """Returns a function that takes one step."""
     block = NET.block()
     block.initialize(mx.init.Xavier())
     block.hybridize(static_alloc=True)
-    trainer = mx.gluon.Trainer(block.collect_params(), *NET.optimizer, kvstore=kvstore)
+    trainer = mx.gluon.Trainer(block.collect_params(), *NET.optimizer, kvstore="dist_sync")
     loss = mx.gluon.loss.SoftmaxCrossEntropyLoss()
     data, labels = map(mx.nd.array, NET.rows(rows))
 
@@ -45,7 +45,7 @@ def set_up(rows: int, kvstore: str = "device") -> Callable[[], None]:
 def time_steps(step: Callable[[], None], wrap: Callable[[Any], Any], count: int) -> float:
     mx.nd.waitall()
     began = time.perf_counter()
-    for _ in wrap(raymx.shard(range(count * raymx.size()))):
+    for _ in wrap(range(count)):
         step()
     mx.nd.waitall()
     return 1000 * (time.perf_counter() - began) / count
@@ -57,9 +57,9 @@ def rows_for_50_ms() -> int:
     return round(128 * 50 / time_steps(step, iter, 30))
 
 
-def pairs(rows: int, kvstore: str) -> list[tuple[float, float]]:
+def pairs(rows: int) -> list[tuple[float, float]]:
     """Milliseconds a step, without and with `resumable`, in turns."""
-    step = set_up(rows, kvstore)
+    step = set_up(rows)
     time_steps(step, iter, 5)
     return [(time_steps(step, iter, STEPS), time_steps(step, raymx.resumable, STEPS)) for _ in range(PAIRS)]
 
@@ -82,7 +82,7 @@ def killed(rows: int, folder: str) -> None:
     step = set_up(rows)
     if raymx.rank() == 0:
         note(folder, "set-up", time.time() - began)
-    for at, _ in raymx.resumable(enumerate(raymx.shard(range(2 * 67 * KILLS + 20)))):
+    for at, _ in raymx.resumable(enumerate(range(67 * KILLS + 10))):
         if raymx.rank() == 0:
             note(folder, "iterations", time.time())
         step()
@@ -104,7 +104,7 @@ def recoveries(rows: int) -> tuple[list[float], list[int]]:
 def with_data_set(rows: int, values: int) -> float:
     data_set = np.random.rand(values)
     step = set_up(rows)
-    for _ in raymx.resumable(raymx.shard(range(100))):
+    for _ in raymx.resumable(range(50)):
         step()
     return data_set.sum()
 
@@ -118,13 +118,11 @@ def snapshot_bytes(rows: int, values: int) -> int:
 def main() -> None:
     connection = Connection(verbose=False)
     rows = raymx.run(rows_for_50_ms, workers=2)[0]
-    table = []
-    for kvstore, name in (("device", "averaged by shard"), ("dist_sync", "updated on the server")):
-        timed = raymx.run(pairs, workers=2, args=[rows, kvstore])[0]
-        percent = [100 * (with_it / without - 1) for without, with_it in timed]
-        half_width = 2.145 * statistics.stdev(percent) / PAIRS**0.5  # Student's t, for 95%.
-        about = f"Percent added to calm steps of {statistics.median(each for each, _ in timed):.0f} ms, {name}"
-        table.append([about, f"{judged(statistics.fmean(percent), most=8)} ± {half_width:.1f}"])
+    timed = raymx.run(pairs, workers=2, args=[rows])[0]
+    percent = [100 * (with_it / without - 1) for without, with_it in timed]
+    half_width = 2.145 * statistics.stdev(percent) / PAIRS**0.5  # Student's t, for 95%.
+    about = f"Percent added to calm steps of {statistics.median(each for each, _ in timed):.0f} ms"
+    table = [[about, f"{judged(statistics.fmean(percent), most=8)} ± {half_width:.1f}"]]
     seconds, replayed = recoveries(rows)
     table.append([f"Seconds from a kill to the next iteration, the longest of {KILLS}", judged(max(seconds), most=5)])
     table.append(["Steps done again, the most of those", judged(max(replayed), most=40)])

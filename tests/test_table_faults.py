@@ -71,7 +71,8 @@ def test_random_fault_schedules_change_no_bit(seeds, monkeypatch):
         has_begun = is_of_step(cluster, step) if (step := dice.randrange(8)) else lambda: True
         first = dice.randrange(40)
         fired = []
-        for moment in [first, *(first + dice.choice([1, 3, 10, 30, 60, 100]) for _ in range(dice.randint(0, 3)))]:
+        # A fourth fault could kill the third replacement in a row, which rightly ends a run.
+        for moment in [first, *(first + dice.choice([1, 3, 10, 30, 60, 100]) for _ in range(dice.randint(0, 2)))]:
             counter = itertools.count()
             fired.append(cluster.when(lambda *_, c=counter, at=moment, on=has_begun: on() and next(c) == at, fault))
         store = {"servers": dice.choice([None, None, 3]), "replicas": dice.choice([1, 2])}

@@ -63,7 +63,7 @@ def a_worker():
 
 
 def own_batches(kvstore, batches):
-    """With a `dist` store each rank draws its own. Any other script is run once, and tiny as its calls are, they are cut."""
+    """With a `dist` store each rank draws its own. Any other script runs once, and its tiny calls are cut."""
     if "dist" in kvstore:
         return batches
     habits.all_calls_pay().start()
