@@ -40,10 +40,11 @@ def speeds(names: list[str]) -> None:
     for name in names:
         plain = Setting(partial(contenders.run_peer, [sys.executable, LOOP, name], {}))
         entered = {"plain": [plain], "launched": [Setting(partial(launched, name))]}
+        entered["floor"] = contenders.floor(name)
         times = race(entered, [("plain", "launched")], NETS[name].round_steps, MOST_S)
         ratio = judged_ratio(times["plain"], times["launched"], least=TARGETS[name])
-        rows.append([name, spread(times["plain"]), spread(times["launched"]), ratio])
-    print_table(["ms a step", "One thread", "Two workers", "Times as fast (target), 95% interval"], rows)
+        rows.append([name, spread(times["plain"]), spread(times["launched"]), spread(times["floor"]), ratio])
+    print_table(["ms a step", "One thread", "Two workers", "Floor", "Times as fast (target), 95% interval"], rows)
 
 
 def stepper(net: Net) -> Callable[[], None]:

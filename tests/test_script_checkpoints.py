@@ -37,7 +37,8 @@ def assert_went_on_from(step, folder, capfd):
     assert steps_in(capfd.readouterr().out) == [*range(step, 80 - (step - 40)), *range(60, 100)]
     got = result_in(folder)
     released = result_in(STORED)
-    assert got[:2] == released[:2] and got[3] / 2 < released[2]  # Each loss is a sum over a rank's rows.
+    assert got[:2] == released[:2]
+    assert got[3] / 2 == pytest.approx(released[3], rel=0.05)  # The released loss is a sum over half of the rows.
 
 
 @pytest.fixture

@@ -262,7 +262,7 @@ def scripts():
     weights = {}
     for form in ("imperative", "hybridized"):
         net = made(Branches(synchronised), form)
-        trainer = gluon.Trainer(net.collect_params(), "sgd", PARAMS, kvstore="dist_sync")
+        trainer = gluon.Trainer(net.collect_params(), "sgd", PARAMS, kvstore="dist_sync", update_on_kvstore=False)
         for _ in range(2):
             for rows, labels in gluon.data.DataLoader(gluon.data.ArrayDataset(X, y), 10):
                 own = slice(raymx.rank(), None, 2)

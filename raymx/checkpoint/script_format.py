@@ -47,7 +47,7 @@ def read(folder: Folder, name: str) -> tuple[dict[str, Any], ScriptSnapshot]:
     data = np.frombuffer(files[format.BLOBS], np.uint8)
     return manifest, ScriptSnapshot(
         loop_seed=ranks["loop_seed"],
-        marks=msgspec.convert(ranks["marks"], list[list[m.Mark]]),
+        marks=msgspec.convert(ranks["marks"], list[list[m.Mark]], str_keys=True),
         blobs={blob: data[start : start + size] for blob, (start, size) in ranks["blobs"].items()},
         next_steps=[each and m.Fingerprint(**each) for each in ranks["next_steps"]],
     )

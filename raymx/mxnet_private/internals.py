@@ -242,6 +242,11 @@ def _hook_initialisation() -> None:
     mx.gluon.Parameter._init_impl = hooked
 
 
+def update_operator(name: str) -> Callable[..., Any]:
+    """What MXNet's optimizers call by this name."""
+    return getattr(sys.modules["mxnet.optimizer.optimizer"], name)
+
+
 def replace_update_operators(*operators: Callable[..., Any]) -> None:
     """MXNet's optimizers call each from now on, in place of the operator that has its name."""
     for operator in operators:

@@ -11,7 +11,7 @@ from typing import Any
 
 from raymx import events
 from raymx.errors import RaymxError
-from raymx.mxnet_private import calls, iterators, tape
+from raymx.mxnet_private import calls, internals, iterators, tape
 from raymx.network import interception
 from raymx.one_device import block_calls, graph_calls, recording
 from raymx.one_device.graph_calls import ExecutorPasses
@@ -20,6 +20,7 @@ from raymx.one_device.members import Members
 from raymx.one_device.plans import TOO_SMALL, Stay, form_of
 from raymx.one_device.program import Modes, arrays_in
 from raymx.one_device.router import Cut, Router
+from raymx.optim import operators
 from raymx.runtime.membership import Membership
 
 
@@ -57,6 +58,18 @@ def _install() -> None:
         lambda *given: bool(run := _current()) and run is not None and run.executor_backward(*given),
     )
     tape.around_backward(_backward)
+    internals.replace_update_operators(_within_run(operators.adam_update), _within_run(operators.multi_sgd_mom_update))
+
+
+def _within_run(operator: Callable[..., Any]) -> Callable[..., Any]:
+    """The script's optimizer runs while the workers stand idle, so it gets the fused kernels."""
+    before = internals.update_operator(operator.__name__)
+
+    @functools.wraps(operator)
+    def update(*arrays: Any, **settings: Any) -> Any:
+        return (operator if _current() else before)(*arrays, **settings)
+
+    return update
 
 
 def _backward(plain: Callable[[], None], options: tape.BackwardOptions) -> None:

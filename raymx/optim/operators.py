@@ -1,4 +1,4 @@
-"""Fused kernels behind the signatures of MXNet's update operators, for ranks that update their own weights.
+"""Fused kernels behind the signatures of MXNet's update operators, for scripts that update their own weights.
 
 MXNet's loops are not vectorised. Unlike them, these run on the caller's thread.
 """
