@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import mxnet as mx
 import numpy as np
@@ -17,6 +18,7 @@ from mxnet.gluon import nn
 import raymx
 from raymx import events
 from raymx.one_device import protocol
+from raymx.one_device.block_plans import BlockPlanner
 from tests.support import habits
 from tests.support.habits import CROSS_ENTROPY, X, batches, in_parallel, network, notices, plainly, train
 from tests.support.nets import of_kind
@@ -334,6 +336,21 @@ def test_each_slice_and_call_draws_its_own_masks_from_the_scripts_seed():
         len({each[call][start : start + 4].tobytes() for each in (first, other) for call in (0, 1) for start in (0, 4)})
         == 8
     )
+
+
+def test_a_small_call_that_keeps_growing_is_seldom_traced_and_cut_once_it_pays():
+    block = nn.Dense(512, in_units=512, prefix="growing")
+    block.initialize()
+    told = []
+    with (
+        mock.patch.object(BlockPlanner, "plan", autospec=True, side_effect=BlockPlanner.plan) as plan,
+        raymx.parallel(2, local_mode=True, callbacks=told.append),
+    ):
+        for rows in range(1, 101):
+            block(mx.nd.ones((rows, 512)))
+        assert plan.call_count <= 5
+        block(mx.nd.ones((4096, 512)))
+    assert notices(told)[1] == "the Dense 'growing' is cut over the workers"
 
 
 def test_only_a_call_that_pays_is_cut():

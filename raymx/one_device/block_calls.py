@@ -1,5 +1,6 @@
 """The call of a Block's own `forward`."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -50,7 +51,13 @@ class _State:
 
 def found_small(known: Known, block: Any, forms: Sequence[Form], modes: Modes) -> Stay | None:
     count = calls.layer_count(block)
-    return known.lasting or known.small.get(count) or known.small.get((count, *forms, modes))
+    found = known.lasting or known.small.get(count) or known.small.get((count, *forms, modes))
+    if found or (count, len(forms), modes) not in known.last_small:
+        return found
+    # A call's work grows at most with the square of its inputs, so one that is a little larger needs no trace.
+    earlier, verdict = known.last_small[count, len(forms), modes]
+    growth = max(math.prod(now) / max(1, math.prod(before)) for (now, _), (before, _) in zip(forms, earlier))
+    return verdict if verdict.gain * max(1, growth) ** 2 < 1 else None
 
 
 def call_block(router: Router, block: Any, arguments: Any, inputs: Sequence[Any], forms: Sequence[Form]) -> Cut | Stay:
@@ -84,6 +91,8 @@ def call_block(router: Router, block: Any, arguments: Any, inputs: Sequence[Any]
     known.calls_with_state = known.calls_with_state + 1 if isinstance(plan, KeepsState) else 0
     if isinstance(plan, Stay):
         known.note_small((calls.layer_count(block), *forms, modes), plan)
+        if isinstance(plan, plans.TooSmall):
+            known.last_small[calls.layer_count(block), len(forms), modes] = (forms, plan)
         known.lasting = plan if known.calls_with_state == _MOST_CALLS_WITH_STATE else None
         return plan
     assert isinstance(plan, BlockPlan)

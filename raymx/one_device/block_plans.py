@@ -92,9 +92,10 @@ class BlockPlanner:
         if whole.problem:
             return Stay(whole.problem if len(parameters) == len(forms) else "")  # It may be about to initialise some.
         nodes = whole.tracer.nodes
-        pays = costs.pays(nodes, range(len(nodes)), whole.outputs, is_recording=self._modes.is_recording)
-        if not pays and not self._has_slow_python(tracer, whole):
-            return plans.TOO_SMALL
+        is_recording = self._modes.is_recording
+        gain = costs.gain(nodes, range(len(nodes)), whole.outputs, is_recording=is_recording, runs_python=True)
+        if gain <= 1 and not self._has_slow_python(tracer, whole):
+            return plans.TooSmall(gain=gain)
         sizes = planning.sizes()
         reasons = []
         for way in plans.ways_to_cut(self._forms):

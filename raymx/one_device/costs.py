@@ -13,6 +13,7 @@ _PRODUCT_S = 4e-11  # A multiplication and an addition within a matrix product.
 _VALUE_S = 1e-9  # One value of any operator's output.
 _WEIGHT_S = 1e-9  # Comparing and copying one weight, or adding up its gradients.
 _MOVED_VALUE_S = 4e-9  # Sending one value of an input or an output.
+_PLANNING_S = 3e-4  # A call's share of tracing one operator, here and on the workers.
 ROUND_TRIP_S = 1e-3
 _MATRIX_PRODUCTS = {"dot", "batch_dot", "_np_dot", "_npi_matmul", "_linalg_gemm", "_linalg_gemm2"}
 
@@ -41,10 +42,21 @@ def seconds_of(nodes: Sequence[Node], places: Iterable[int]) -> float:
     return sum(_products(nodes, node) * _PRODUCT_S + _size(node) * _VALUE_S for node in computed)
 
 
-def pays(nodes: Sequence[Node], places: Sequence[int], outputs: Iterable[int], *, is_recording: bool) -> bool:
-    """Whether two workers would save more time on these nodes than it takes to use them."""
+def gain(
+    nodes: Sequence[Node],
+    places: Sequence[int],
+    outputs: Iterable[int],
+    *,
+    is_recording: bool,
+    runs_python: bool = False,
+) -> float:
+    """The time that two workers would save on these nodes, over the time that it takes to use them."""
     weights = sum(_size(nodes[place]) for place in places if nodes[place].op == WEIGHT)
     moved = sum(_size(nodes[place]) for place in [*outputs, *(each for each in places if nodes[each].op == DATA)])
     spent_s = ROUND_TRIP_S + weights * _WEIGHT_S + moved * _MOVED_VALUE_S
     saved_s = seconds_of(nodes, places) / 2
-    return 3 * saved_s > 2 * spent_s if is_recording else saved_s > spent_s
+    if is_recording:
+        return 3 * saved_s / (2 * spent_s)
+    if runs_python:  # As in a beam search, the next call may well have other shapes, and need a plan of its own.
+        spent_s += _PLANNING_S * sum(nodes[place].op not in (DATA, WEIGHT, CONSTANT) for place in places)
+    return saved_s / spent_s

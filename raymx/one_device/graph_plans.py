@@ -77,6 +77,9 @@ class GraphPlanner:
         places = tracer.add_graph(self._graph, arrays)
         return tracer.nodes, [places[entry[0], entry[1]] for entry in self._graph.outputs]
 
+    def _gain(self, places: Sequence[int], outputs: Sequence[int]) -> float:
+        return costs.gain(self._nodes, places, outputs, is_recording=self._modes.is_recording)
+
     def plan(self, planning: Planning, is_static: bool) -> GraphPlan | Stay:
         forms = list(self._inputs.values())
         try:
@@ -84,8 +87,8 @@ class GraphPlanner:
         except mx.MXNetError as error:
             return Stay(f"has shapes that cannot be inferred ({gist(error)[:200]})")
         everything = range(len(self._nodes))
-        if not costs.pays(self._nodes, everything, (), is_recording=self._modes.is_recording):
-            return plans.TOO_SMALL
+        if self._gain(everything, ()) <= 1:
+            return plans.TooSmall()
         sizes = planning.sizes()
         heads: list[_Head] = []
         reasons = []
@@ -98,10 +101,10 @@ class GraphPlanner:
             head = self._head(way, plans.follow_rows(self._nodes, way.rows, parts))
             reasons.append(next((each.reason for each in head.flows if each.kind == "mixed"), ""))
             has_weights = any(self._nodes[place].op == WEIGHT for place in head.places)
-            if has_weights and costs.pays(self._nodes, head.places, head.joined, is_recording=self._modes.is_recording):
+            if has_weights and self._gain(head.places, head.joined) > 1:
                 heads.append(head)
             if head.seconds > _ENOUGH * costs.seconds_of(self._nodes, everything):
-                reasons = [plans.TOO_SMALL.reason]
+                reasons = [plans.TooSmall.reason]
                 break
         if not heads:
             return Stay(reasons[0] if reasons else "has only one row", sizes=sizes)

@@ -51,7 +51,13 @@ class Stay:
     sizes: Sizes | None = None  # It holds only while the run has these slices.
 
 
-TOO_SMALL = Stay("is too small to pay for being cut", may_cut_layers=False)
+@dataclass(frozen=True)
+class TooSmall(Stay):
+    reason: str = "is too small to pay for being cut"
+    may_cut_layers: bool = False
+    gain: float = 1.0  # See `costs.gain`.
+
+
 NO_WEIGHTS = Stay("", may_cut_layers=False)  # As a loss or a transform, which does little to each value.
 
 

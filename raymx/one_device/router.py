@@ -15,6 +15,7 @@ import mxnet as mx
 from raymx.errors import InputError, WorkerError, cause_in
 from raymx.mxnet_private import tape
 from raymx.one_device import plans, second_derivatives
+from raymx.one_device.buffers import Form
 from raymx.one_device.call import Call
 from raymx.one_device.members import Members
 from raymx.one_device.plans import Plan, Planning, Shared, Stay, Weight
@@ -32,12 +33,13 @@ class Known:
 
     weights: deque[SharedWeights] = field(default_factory=lambda: deque(maxlen=2))  # For training and for inference.
     small: dict[Hashable, Stay] = field(default_factory=dict)  # These are found without a look at its attributes.
+    last_small: dict[Hashable, tuple[Sequence[Form], plans.TooSmall]] = field(default_factory=dict)  # By mode.
     calls_with_state: int = 0  # In a row.
     lasting: Stay | None = None
     details: Any = None
 
     def note_small(self, key: Hashable, verdict: object) -> None:
-        if (verdict is plans.TOO_SMALL or verdict is plans.NO_WEIGHTS) and len(self.small) < _MOST_SHAPES:
+        if (isinstance(verdict, plans.TooSmall) or verdict is plans.NO_WEIGHTS) and len(self.small) < _MOST_SHAPES:
             self.small[key] = verdict
 
 

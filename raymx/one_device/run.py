@@ -17,7 +17,7 @@ from raymx.one_device import block_calls, graph_calls, recording
 from raymx.one_device.graph_calls import ExecutorPasses
 from raymx.one_device.loading import RowLoader
 from raymx.one_device.members import Members
-from raymx.one_device.plans import TOO_SMALL, Stay, form_of
+from raymx.one_device.plans import Stay, TooSmall, form_of
 from raymx.one_device.program import Modes, arrays_in
 from raymx.one_device.router import Cut, Router
 from raymx.optim import operators
@@ -225,7 +225,7 @@ class OneDeviceRun:
             verdict = call()
         if isinstance(verdict, Cut):
             self._tell_once(f"{title} is cut over the workers")
-        elif verdict.reason and not (verdict is TOO_SMALL and _thread.depth):
+        elif verdict.reason and not (isinstance(verdict, TooSmall) and _thread.depth):
             self._tell_once(f"{title} runs in the script's process, because it {verdict.reason}")
         return verdict
 
