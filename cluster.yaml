@@ -12,14 +12,21 @@ provider:
 
 auth:
   ssh_user: ubuntu
-  ssh_private_key: ~/.ssh/id_ed25519 # It is copied to the head, which sets up the workers.
+  # This key is copied to the head, which sets up the workers. So make one for the cluster alone:
+  #   ssh-keygen -t ed25519 -N '' -f ~/.ssh/raymx_cluster && ssh-copy-id -i ~/.ssh/raymx_cluster ubuntu@HOST
+  ssh_private_key: ~/.ssh/raymx_cluster
 
 # `ray up` makes a token and gives it to every node. Without one, whoever reaches Ray's ports can run code.
 auth_mode: token
 
+# Every node gets these, so name nothing that holds a secret.
 file_mounts:
-  ~/raymx: .
-rsync_exclude: ["**/.git", "**/.venv*", "**/runs"]
+  ~/raymx/pyproject.toml: pyproject.toml
+  ~/raymx/README.md: README.md
+  ~/raymx/LICENSE: LICENSE
+  ~/raymx/raymx: raymx
+  ~/raymx/examples: examples
+rsync_exclude: ["**/.*", "**/*.pem", "**/*.key", "**/id_*", "**/runs"]
 
 setup_commands:
   # MXNet's wheel needs the two libraries.
@@ -32,6 +39,11 @@ setup_commands:
 
 head_start_ray_commands:
   - ray stop
+  # Ray carries the code, the data and each run's key, so it gets TLS. The certificates follow from the token.
+  - &tls >-
+    raymx certify ~/.ray/tls && (grep -q RAY_USE_TLS ~/.bashrc || echo 'export RAY_USE_TLS=1
+    RAY_TLS_CA_CERT=~/.ray/tls/ca.pem RAY_TLS_SERVER_CERT=~/.ray/tls/node.pem RAY_TLS_SERVER_KEY=~/.ray/tls/node.key'
+    >> ~/.bashrc)
   # RAY_enable_autoscaler_v2=0: under the local provider, Ray 2.61's default autoscaler stops launching workers.
   # RAY_health_check_*: Ray marks a lost node dead in about 5 s instead of 60, and so stops placing actors there.
   # raymx notices a loss by its own heartbeats either way. Raise these if nodes drop out under heavy load.
@@ -42,4 +54,5 @@ head_start_ray_commands:
 
 worker_start_ray_commands:
   - ray stop
+  - *tls
   - ray start --address=$RAY_HEAD_IP:6379

@@ -130,9 +130,10 @@ class Notice(Event):
     """A choice that raymx has made for the run, such as not to cut its batches, and the reason."""
 
     text: str
+    warning: str = ""  # If it is also issued as a Python warning, the name of that class.
 
     def __str__(self) -> str:
-        return self.text
+        return f"warning: {self.text}" if self.warning else self.text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,7 +172,7 @@ class Resumed(Event):
 
     def __str__(self) -> str:
         if not self.has_epochs:
-            return f"resumed from {self.path} at step {self.step}"
+            return "; ".join([f"resumed from {self.path} at step {self.step}", *self.notes])
         if self.finished:
             return f"the run in {self.path} is finished, after {self.epoch} epoch(s) and {self.step} step(s)"
         return "; ".join([f"resumed from {self.path} at epoch {self.epoch}, step {self.step}", *self.notes])

@@ -11,7 +11,7 @@ from raymx.cluster.one_device import one_device_run
 from raymx.fit.request import functions
 from raymx.report.event_bus import EventBus
 from raymx.runtime.fleet import Fleet
-from raymx.settings import Workers, check_ports
+from raymx.settings import Store, Workers
 
 Callback = Callable[[events.Event], Any]
 
@@ -22,18 +22,18 @@ def parallel(
     *,
     local_mode: bool | LocalFleet = False,
     ports: tuple[int, int] | None = None,
+    encrypt: bool = True,
     callbacks: Callback | Sequence[Callback] = (),
     verbose: bool = True,
 ) -> Iterator[None]:
     """Within it, the passes of Blocks and Modules are cut over workers. All else runs here, as it would without."""
     settings = workers if isinstance(workers, Workers) else Workers(workers)
-    if ports is not None:
-        check_ports(ports)
+    store = Store(ports=ports, encrypt=encrypt)
 
     def open_fleet() -> Fleet:
         if local_mode:
             return local_mode if isinstance(local_mode, LocalFleet) else LocalFleet()
-        return import_module("raymx.cluster.ray_fleet").RayFleet(settings, ports, verbose=verbose, overlaps=False)
+        return import_module("raymx.cluster.ray_fleet").RayFleet(settings, store, verbose=verbose, overlaps=False)
 
     bus = EventBus(verbose=verbose, around_callbacks=contextlib.nullcontext)
     run = None

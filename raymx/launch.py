@@ -1,12 +1,10 @@
 """The way in for scripts and functions with their own training loop."""
 
 import contextlib
-import functools
 import logging
 import os
 import pickle
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +15,7 @@ from raymx import messages as m
 from raymx.cluster.actor_config import OneDeviceSettings, RankTask
 from raymx.cluster.ray_fleet import RayFleet
 from raymx.cluster.script_fleet import ScriptFleet
-from raymx.errors import CheckpointWarning, ClusterError, DeadNodeError, InputError, WorkerError
+from raymx.errors import CheckpointError, ClusterError, DeadNodeError, InputError, WorkerError
 from raymx.fit.script_saving import ScriptSaver, new_run
 from raymx.fit.signals import Interrupts
 from raymx.report.event_bus import EventBus
@@ -30,7 +28,7 @@ from raymx.settings import Checkpoints, Store, Workers, check_count
 logger = logging.getLogger("raymx")
 Folder = str | os.PathLike[str] | Checkpoints | None
 Callbacks = Callable[[events.Event], Any] | Iterable[Callable[[events.Event], Any]]
-_ERRORS = {"DeadNodeError": DeadNodeError, "ClusterError": ClusterError}
+_ERRORS = {"DeadNodeError": DeadNodeError, "ClusterError": ClusterError, "CheckpointError": CheckpointError}
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,7 @@ def run(
     args: Sequence[Any] = (),
     max_restarts: int = 0,
     ports: tuple[int, int] | None = None,
+    encrypt: bool = True,
     checkpoint: Folder = None,
     resumable: bool = False,
     data_parallel: bool = False,
@@ -69,7 +68,7 @@ def run(
     """
     if not callable(fn):
         raise InputError(f"fn must be a function, not {fn!r}")
-    store = Store(servers=servers, ports=ports)
+    store = Store(servers=servers, ports=ports, encrypt=encrypt)
     request = _Request(workers, store, max_restarts, checkpoint, resumable, data_parallel, independent, callbacks)
     ended = _launch(Call(fn, tuple(args)), request)
     if ended.failure:
@@ -86,6 +85,7 @@ def run_script(
     servers: int | None = None,
     max_restarts: int = 0,
     ports: tuple[int, int] | None = None,
+    encrypt: bool = True,
     checkpoint: Folder = None,
     resumable: bool = False,
     data_parallel: bool = False,
@@ -95,7 +95,7 @@ def run_script(
     """What `raymx launch` does. Returns the first failing rank's exit code, or 0."""
     if not os.path.isfile(path):
         raise InputError(f"there is no script {path}")
-    store = Store(servers=servers, ports=ports)
+    store = Store(servers=servers, ports=ports, encrypt=encrypt)
     request = _Request(workers, store, max_restarts, checkpoint, resumable, data_parallel, independent, callbacks)
     ended = _launch(Script.read(Path(path).resolve(), arguments), request)
     if ended.failure:
@@ -126,16 +126,16 @@ def _launch(task: Call | Script, request: _Request) -> ScriptRun:
 def _launch_as(task: Call | Script, request: _Request, *, is_one_device: bool, has_called_shard: bool) -> ScriptRun:
     settings = request.settings
     packed = shipping.pack(task, "fn with its args")
-    run = new_run(task.identity(), settings.least, is_one_device=is_one_device)
+    run = new_run(settings.least, is_one_device=is_one_device)
     bus = EventBus(verbose=True, around_callbacks=contextlib.nullcontext)
     interrupts = Interrupts()
     with contextlib.ExitStack() as stack:
         stack.enter_context(bus.listening([request.callbacks] if callable(request.callbacks) else request.callbacks))
         saver = None
         if request.checkpoint is not None:
-            saver = stack.enter_context(_saving(request.checkpoint, run, bus, has_called_shard))
+            saver = stack.enter_context(_saving(request.checkpoint, task, run, bus, has_called_shard))
             run = saver.run
-        tasks = _Tasks(task, packed, run, saver)
+        tasks = _Tasks(task, packed, is_resuming=bool(saver and saver.resumes_from))
         membership, one_device = stack.enter_context(_members(request, run, tasks))
         resumes_from = saver.resumes_from if saver else None
         membership.fleet.check_room(1 if resumes_from else settings.least)
@@ -144,12 +144,14 @@ def _launch_as(task: Call | Script, request: _Request, *, is_one_device: bool, h
             is_resumable=bool(saver or request.resumable or "resumable" in tasks.mentioned),
             options=m.RankOptions(
                 seed=run["seed"],
-                fits_are_resumable=bool(request.resumable),
+                fits_are_resumable=bool(request.resumable or saver),
                 are_independent=bool(request.independent),
                 has_checkpoint=bool(saver),
+                allows_changes=bool(saver and resumes_from and saver.storage.settings.allow_changes),
                 one_device=pickle.dumps(one_device._replace(is_resumed=bool(resumes_from))) if one_device else b"",
             ),
             resumes_from=resumes_from,
+            began_ns=run["began_ns"],
             emit=bus.emit,
             on_tick=saver.offer if saver else lambda latest: None,
             wants_stop=lambda: interrupts.received,
@@ -169,15 +171,15 @@ def _members(
 ) -> Iterator[tuple[Membership, OneDeviceSettings | None]]:
     """To the launcher, a one-device script is a single rank."""
     settings = request.settings
-    ports = request.store.ports
+    store = request.store
     if not run["is_one_device"]:
-        fleet = RayFleet(settings, ports, verbose=False, rank_task=tasks.for_node, hash_seed=run["seed"])
+        fleet = RayFleet(settings, store, verbose=False, rank_task=tasks.for_node, hash_seed=run["seed"])
         with contextlib.closing(fleet):
             yield Membership(fleet, settings, request.store), None
         return
-    with contextlib.closing(ScriptFleet(settings, ports, tasks.for_node, run["seed"])) as fleet:
+    with contextlib.closing(ScriptFleet(settings, store, tasks.for_node, run["seed"])) as fleet:
         script = Workers(1, timeout_s=settings.timeout_s, start_timeout_s=settings.start_timeout_s)
-        yield Membership(fleet, script, request.store), OneDeviceSettings(settings, ports, fleet.is_private)
+        yield Membership(fleet, script, request.store), OneDeviceSettings(settings, store, fleet.is_private)
 
 
 def _run_to_its_end(script_run: ScriptRun, saver: ScriptSaver | None, bus: EventBus, interrupts: Interrupts) -> None:
@@ -199,54 +201,39 @@ def _run_to_its_end(script_run: ScriptRun, saver: ScriptSaver | None, bus: Event
         if reason and (script_run.is_resumable or script_run.is_one_device):
             bus.emit(events.FitEnded(step=script_run.step, reason=reason))
     if saver and reason == "finished" and script_run.keeper.loop_seed is None:
-        warnings.warn(
-            "no checkpoint was written, since the script has entered no resumable loop. Wrap its loops in "
-            "raymx.resumable(...), or pass --resumable (resumable=True) for Module.fit and Estimator.fit.",
-            CheckpointWarning,
-            stacklevel=1,
-        )
+        text = "no checkpoint was written, since the script has entered no resumable loop."
+        script_run.warn(m.Warn("CheckpointWarning", text))
 
 
 @contextlib.contextmanager
-def _saving(folder: Any, run: dict[str, Any], bus: EventBus, has_called_shard: bool) -> Iterator[ScriptSaver]:
+def _saving(
+    folder: Any, task: Call | Script, run: dict[str, Any], bus: EventBus, has_called_shard: bool
+) -> Iterator[ScriptSaver]:
     settings = folder if isinstance(folder, Checkpoints) else Checkpoints(folder)
-    if settings.best or settings.every_steps or settings.every_s:
+    if settings.best or settings.every_steps or settings.every_s not in (None, "auto"):
         raise InputError("a script's checkpoints follow its snapshots, so they take no best, every_steps or every_s")
     with contextlib.closing(ScriptSaver(settings, run, bus.emit)) as saver:
-        resumed = saver.open(may_join_ranks=has_called_shard)
+        resumed = saver.open(task, may_join_ranks=has_called_shard)
         assert saver.storage.journal
         bus.add_listener(saver.storage.journal, is_first=True)
+        saver.storage.tell_of_damage(bus.emit)
         if resumed:
             bus.emit(resumed)
         yield saver
 
 
 class _Tasks:
-    """A script reaches another node with its folder as it first was, and with the files written since."""
+    """What each rank's host is given."""
 
-    def __init__(self, task: Call | Script, packed: shipping.Pickled, run: dict[str, Any], saver: ScriptSaver | None):
+    def __init__(self, task: Call | Script, packed: shipping.Pickled, *, is_resuming: bool) -> None:
         self.mentioned = task.mentioned()
-        self._task = task
         self._packed = packed
-        self._began_ns = run["began_ns"]
-        self._is_resuming = bool(saver and saver.resumes_from)
-        self._left_out = [Path(saver.storage.settings.path).expanduser().resolve()] if saver else []
-        self._with_folder = functools.cache(lambda script: script.packed(self._left_out))
-        self._for_far_nodes: shipping.Pickled | None = None
+        self._places = task.places()
+        self._is_resuming = is_resuming
 
     def restart(self, is_resumable: bool) -> None:
         self._is_resuming = is_resumable
-        self._for_far_nodes = None
 
     def for_node(self, is_far: bool) -> RankTask:
-        return RankTask(self._pickled(is_far), self._is_resuming or "FeedForward" not in self.mentioned)
-
-    def _pickled(self, is_far: bool) -> shipping.Pickled:
-        if not is_far or not isinstance(self._task, Script):
-            return self._packed
-        if not self._for_far_nodes:
-            script = self._with_folder(self._task)
-            if self._is_resuming:
-                script = script.with_files_since(self._began_ns, self._left_out)
-            self._for_far_nodes = shipping.pack(script, "the script")
-        return self._for_far_nodes
+        imports_mxnet_alone = self._is_resuming or "FeedForward" not in self.mentioned
+        return RankTask(self._packed, imports_mxnet_alone, self._places._replace(is_far=is_far))

@@ -634,6 +634,7 @@ class RankOptions(msgspec.Struct, frozen=True, array_like=True):
     fits_are_resumable: bool = False
     are_independent: bool = False  # The ranks may each train a model of their own.
     has_checkpoint: bool = False  # Then Ctrl-C is the launcher's to handle.
+    allows_changes: bool = False  # What the loops have not changed stays as the set-up makes it.
     one_device: bytes = b""  # For a one-device script, its pickled OneDeviceSettings.
 
 
@@ -647,6 +648,7 @@ class Begin(Message, frozen=True):
     environment: dict[str, str]
     options: RankOptions
     nodes: list[int]  # By rank, a number for its node.
+    logs: dict[str, int] | None = None  # If it is to go on from a snapshot, the sizes that its logs had.
 
 
 class Pulse(Message, frozen=True):
@@ -698,7 +700,7 @@ class Interrupt(Message, frozen=True):
 class Warn(Message, frozen=True):
     """Rank to launcher: give the user this warning, unless another rank has."""
 
-    category: str  # The name of its class.
+    category: str  # The name of its class. Empty for a line in the log.
     text: str
 
 
@@ -711,7 +713,13 @@ class Happened(Message, frozen=True):
 
 
 class Files(Request, frozen=True):
-    """Rank 0 to launcher: files that the script has written on another node come along."""
+    """A rank's host to launcher: the name of a FileServer's method, and its arguments, come along."""
+
+
+class StartOver(Message, frozen=True):
+    """Rank to launcher: I cannot get back to the snapshot, so start all ranks again without it."""
+
+    reason: str
 
 
 # A script's snapshots. A rank's *clock* counts what it has done together with all other ranks: rounds, barriers and
@@ -733,10 +741,13 @@ class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
     variables: str  # Like the next two, names of blobs.
     stores: str  # The servers' state. Only rank 0 has it.
     blobs: list[str]  # All that it needs.
-    watched: list[str]  # The paths of arrays that the loop changes in place.
-    left_out: list[str]
+    left_out: list[str]  # The variables that belong to the process, such as connections.
     entry_set_clocks: dict[str, int] = {}
     set_clocks: dict[str, int] = {}
+    seeds: tuple[int, int] | None = None  # For `random` and MXNet. In format 3 they are NumPy's.
+    beginnings: dict[str, list[int]] = {}  # For each open loop, by name: a range, or the numbers of its first item.
+    logs: dict[str, int] = {}  # Their sizes, by name.
+    inputs: dict[str, str] = {}  # The digests of its modules, and of the files that its set-up has read.
     # The rest is for a one-device script. By index, the state of NumPy's and Python's generators before some fetches.
     streams: dict[int, str] | None = None  # None if they were seeded for each, as a rank's are.
     # So many ranks had a batch of `shard` in each of the loop's first so many iterations, as under release 0.1.0.
@@ -772,8 +783,8 @@ class TakeSnapshot(Message, frozen=True):
     ticket: int
     clock: int
     set_clocks: dict[str, int]  # Likewise, for the sets that you are in.
-    interval_s: float  # From one snapshot to the next.
     halts: bool  # Stop after one more step, until you hear again.
+    avoids: list[str] = []  # The sites of the loops in which some rank cannot take one.
 
 
 class Offer(Message, frozen=True):
@@ -784,6 +795,13 @@ class Offer(Message, frozen=True):
     seconds: float  # That it has cost.
 
 
+class Decline(Message, frozen=True):
+    """Rank to launcher: in the loop at this site I have state that cannot be saved."""
+
+    ticket: int
+    site: str
+
+
 class Blobs(Message, frozen=True):
     """Launcher to rank: send these blobs of your offer. Rank to launcher: they come along."""
 
@@ -792,8 +810,7 @@ class Blobs(Message, frozen=True):
 
 
 class Fingerprint(Message, frozen=True):
-    """Rank to launcher: a hash of what this step computed. The step after a snapshot adds those of `watched` arrays."""
+    """Rank to launcher: a hash of what this step computed."""
 
     step: int
     value: int
-    watched: dict[str, int]

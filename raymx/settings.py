@@ -165,6 +165,7 @@ class Store:
     compression: str | Mapping[str, Any] | None = None
     ports: tuple[int, int] | None = None
     replicas: int = 1
+    encrypt: bool = True  # Links between nodes use TLS.
 
     def __post_init__(self) -> None:
         use_python_numbers(self)
@@ -185,13 +186,14 @@ class Store:
 class Checkpoints:
     """Where checkpoints go, how often besides each epoch's end, and which stay."""
 
-    path: str | os.PathLike[str]
+    path: str | os.PathLike[str] = field(repr=False)  # A URI may hold a password.
     _: KW_ONLY
     every_steps: int | None = None
-    every_s: float | None = None
+    every_s: float | str | None = "auto"
     keep: int = 3
     best: str | None = None
     resume: bool = True
+    allow_changes: bool = False  # Resume although the code, the arguments or the data differ.
     mode: str = "auto"  # Whether `best` is the "max" or the "min".
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
     timeout_s: float = 600  # The longest wait for storage that makes no progress.
@@ -203,7 +205,7 @@ class Checkpoints:
             raise InputError(f"a checkpoint path must be a folder or a URI, not {self.path!r}")
         if self.every_steps is not None:
             check_count("every_steps", self.every_steps)
-        if self.every_s is not None:
+        if self.every_s not in (None, "auto"):
             check_positive("every_s", self.every_s)
         check_count("keep", self.keep)
         check_choice("mode", self.mode, ["auto", "min", "max"])

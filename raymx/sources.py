@@ -6,12 +6,13 @@ It travels with whatever is shipped, so that a member runs the code that the run
 import contextlib
 import dis
 import os
+import re
 import site
 import sys
 import sysconfig
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.abc import MetaPathFinder, SourceLoader
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import resolve_name, spec_from_loader
@@ -41,8 +42,22 @@ def is_users(module: str) -> bool:
     return isinstance(path, str) and is_users_file(path)
 
 
+@lru_cache(maxsize=4096)
 def is_users_file(path: str) -> bool:
-    return not path.startswith(_installed_roots())
+    if path.startswith(_installed_roots()):
+        return False
+    file = Path(path)
+    return not any(file.relative_to(each).parts[0] in _installed_in(each) for each in file.parents)
+
+
+@cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """The packages and modules that `pip install --target` has put there."""
+    names = set()
+    with contextlib.suppress(OSError):
+        for record in folder.glob("*.dist-info/RECORD"):
+            names |= {re.split("[/,]", line)[0] for line in record.read_text(errors="replace").splitlines()}
+    return frozenset(names)
 
 
 def read(path: str) -> bytes | None:

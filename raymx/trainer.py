@@ -350,4 +350,4 @@ class Trainer:
         state = self._state
         fleet = import_module("raymx.cluster.ray_fleet").RayFleet
         with _setting_up:
-            return fleet(state.workers, state.store.ports, verbose=state.verbose, leave_cpus=leave_cpus)
+            return fleet(state.workers, state.store, verbose=state.verbose, leave_cpus=leave_cpus)

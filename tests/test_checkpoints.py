@@ -169,14 +169,13 @@ def test_a_damaged_checkpoint_falls_back_and_none_whole_is_an_error(file, damage
         run(tmp_path / "hopeless")
 
 
-@pytest.mark.filterwarnings("ignore::raymx.CheckpointWarning")
 def test_no_flipped_bit_in_a_manifests_first_fields_goes_unnoticed(tmp_path):
     run(tmp_path, num_epoch=2)
     manifest = tmp_path / "step-000008/manifest.json"
     intact = manifest.read_bytes()
     for place, bit in itertools.product(range(intact.index(b'"run"')), range(8)):
         manifest.write_bytes(intact[:place] + bytes([intact[place] ^ 1 << bit]) + intact[place + 1 :])
-        assert newest(Folder(tmp_path)).name == "step-000004"
+        assert newest(Folder(tmp_path), lambda text: None).name == "step-000004"
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):

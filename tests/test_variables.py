@@ -4,26 +4,34 @@ import argparse
 import collections
 import dataclasses
 import enum
+import io
 import itertools
 import json
 import os
 import random
 import sys
+import threading
 import types
 from pathlib import Path
 
 import mxnet as mx
 import numpy as np
+import pandas
 import pytest
-from hypothesis import given
+import scipy.sparse
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeRegressor
 
-from raymx.mxnet_private import iterators, local_stores
+from raymx.mxnet_private import iterators, loaders, local_stores
 from raymx.mxnet_private.objects import WHOLE, Field
+from raymx.script.loop import liveness
 from raymx.variables.baseline import Baseline
 from raymx.variables.capture import Capture
 from raymx.variables.kinds import Kinds
 from raymx.variables.restore import restore
+from raymx.variables.texts import Texts
 from tests.support import loops, nets
 from tests.support.oracle import assert_same_bits
 
@@ -54,14 +62,15 @@ def roots(variables):
     return [{name: Field(value, WHOLE if name == "kept" else 0) for name, value in vars(variables).items()}]
 
 
-def restarted(set_up, change):
+def restarted(set_up, change, texts=Texts(), takes_new=False):  # noqa: B008
     """Returns the first script's variables, the second's, and the capture."""
     first, second = (argparse.Namespace(**set_up()) for _ in range(2))
     baselines = [Baseline(roots(each), Kinds([], [getattr(each, "kept", None)])) for each in (first, second)]
     change(first)
-    capture = Capture(roots(first), baselines[0])
-    (variables,), second.stuck = restore(capture.description, capture.blobs, baselines[1])
-    vars(second).update(variables)
+    capture = Capture(roots(first), baselines[0], texts)
+    restored = restore(capture.description, capture.blobs, baselines[1], texts, takes_new=takes_new)
+    assert not restored.lost
+    vars(second).update(restored.variables[0])
     return first, second, capture
 
 
@@ -107,7 +116,7 @@ def test_plain_values_come_back(before, after):
 )
 def test_what_the_loop_has_made_is_made_again(value):
     _, second, capture = restarted(dict, lambda it: setattr(it, "value", value))
-    assert repr(second.value) == repr(value) and type(second.value) is type(value) and not capture.left_out
+    assert repr(second.value) == repr(value) and type(second.value) is type(value) and not capture.unsaved
 
 
 @pytest.mark.parametrize("stype", ["default", "row_sparse", "csr"])
@@ -153,20 +162,212 @@ def test_data_sets_add_nothing_and_a_shuffle_adds_only_its_order():
     assert first.sentences == second.sentences and sum(each.nbytes for each in capture.blobs.values()) < 43_000
 
 
-def test_a_large_array_is_saved_if_it_is_rebound_or_kept_and_named_if_not():
+@dataclasses.dataclass(frozen=True)
+class Key:
+    rate: float
+
+
+class Slotted(Record):
+    __slots__ = ("__count",)
+
+    def count(self):
+        self.__count = getattr(self, "_Slotted__count", 0) + 1
+        self.loss += 1
+        return self.__count, self.loss
+
+
+def shuffled_for_ever(rows):
+    for epoch in itertools.count():
+        for at, row in enumerate(np.random.permutation(rows)):
+            yield epoch, at, row
+
+
+def in_place(array, at):
+    array[123_456 + at] += 1
+    return array[123_450:123_470].sum()
+
+
+def counted(it, at):
+    it[400 - at]["seen"] += 1
+    return [each["seen"] for each in it]
+
+
+def again_when_used_up(it, at):
+    if (batch := next(it["pass"], None)) is None:
+        it["pass"] = iter(it["loader"])
+        batch = next(it["pass"])
+    return batch.asnumpy().tolist()
+
+
+def with_pass(**options):
+    loader = mx.gluon.data.DataLoader(mx.gluon.data.SimpleDataset(np.arange(6.0)).transform(noisy), 2, True, **options)
+    return {"loader": loader, "pass": iter(loader)}
+
+
+def noisy(row):
+    return row + np.random.rand()
+
+
+def new_closure(it, at):
+    before = it.get("sum", int)
+    it["sum"] = lambda: before() + at
+    return it["sum"]()
+
+
+def new_generators(it, at):
+    kinds = [np.random.MT19937, np.random.Philox, np.random.SFC64, np.random.PCG64DXSM]
+    it += [np.random.Generator(kinds[at % 4](at)), np.random.RandomState(kinds[at % 4](at))]
+    return [each.random() for each in it]
+
+
+def add_row(frame, at):
+    frame.loc[len(frame)] = [at / 2, f"row {at}"]
+    return frame.to_dict()
+
+
+def fitted_tree(it, at):
+    predicted = it[-1].predict([[at]]).tolist() if it else None
+    it.append(DecisionTreeRegressor().fit([[0], [9]], [at, 2 * at]))
+    return predicted
+
+
+def local_class():
+    class Local:
+        pass
+
+    return [Local]
+
+
+def new_local(it, at):
+    it.append(it[0]())
+    it[-1].at = at
+    return [type(each) is it[0] and each.at for each in it]
+
+
+# Each kind of state: how a set-up makes it, and a step that changes it and returns what follows from it.
+KINDS = {
+    "large array": (lambda: np.zeros(300_000), in_place),
+    "large NDArray": (lambda: mx.nd.zeros(300_000), lambda it, at: in_place(it, at).asscalar()),
+    "items of a long list": (lambda: [{"seen": 0} for _ in range(700)], counted),
+    "arrays in a long list of tuples": (
+        lambda: [(np.zeros(2), at) for at in range(300)],
+        lambda it, at: [np.add(it[at][0], 1, out=it[at][0]).sum(), sum(each[0][0] for each in it)],
+    ),
+    "one number of a long list": (lambda: [0] * 30_000, lambda it, at: [it.__setitem__(25_001 + at, at), sum(it)]),
+    "scaler": (StandardScaler, lambda it, at: it.partial_fit([[at]]).mean_.tolist()),
+    "trees": (list, fitted_tree),
+    "frame": (lambda: pandas.DataFrame({"loss": [9.0], "name": ["first"]}), add_row),
+    "sparse matrix": (lambda: scipy.sparse.identity(3, format="csr"), lambda it, at: it.__imul__(2).sum()),
+    "bytes": (bytearray, lambda it, at: [it.append(at), bytes(it)]),
+    "text stream": (io.StringIO, lambda it, at: [it.write(f"{at}\n"), it.getvalue()]),
+    "inherited slots": (lambda: Slotted(0.0), lambda it, at: it.count()),
+    "objects as keys": (dict, lambda it, at: [it.setdefault(Key(at % 3), at), len(it)]),
+    "objects in a set": (set, lambda it, at: [it.add(Key(at % 3)), len(it)]),
+    "local class": (local_class, new_local),
+    "closures": (dict, new_closure),
+    "new generators": (list, new_generators),
+    "bit generator": (np.random.Philox, lambda it, at: it.random_raw()),
+    "spawner": (np.random.SeedSequence, lambda it, at: it.spawn(1)[0].generate_state(1).tolist()),
+    "generator": (lambda: shuffled_for_ever(np.arange(3)), lambda it, at: next(it)),
+    "lines of a file": (lambda: (line.upper() for line in open(__file__)), lambda it, at: next(it)),
+    "pass over a loader": (with_pass, again_when_used_up),
+    "data set": (lambda: mx.gluon.data.SimpleDataset([0]), lambda it, at: [it._data.append(at), len(it)]),
+}
+
+
+def assert_goes_on(kinds, steps):
+    def run(it, numbers):
+        results = []
+        for at in numbers:
+            np.random.seed(at)
+            results.append([step(getattr(it, name), at) for name, (_, step) in kinds.items()])
+        return results
+
+    first, second, capture = restarted(
+        lambda: {name: make() for name, (make, _) in kinds.items()}, lambda it: run(it, range(steps))
+    )
+    assert not capture.unsaved
+    assert run(second, range(steps, steps + 5)) == run(first, range(steps, steps + 5))
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_each_kind_of_state_goes_on(name):
+    assert_goes_on({name: KINDS[name]}, 5)
+
+
+@settings(max_examples=25)
+@given(names=st.sets(st.sampled_from(sorted(KINDS)), min_size=2, max_size=6), steps=st.integers(1, 9))
+def test_any_mix_of_kinds_goes_on_from_any_step(names, steps):
+    assert_goes_on({name: KINDS[name] for name in sorted(names)}, steps)
+
+
+def test_a_pass_with_worker_processes_goes_on_with_its_rows_and_its_noise(monkeypatch):
+    monkeypatch.setattr(loaders.Pass, "_push_next", loaders.Pass._push_next)
+    loaders.seed_workers(lambda: [np.random.randint(1000)], lambda seeds, number: np.random.seed(seeds[0] + number))
+    assert_goes_on({"loader": (lambda: with_pass(num_workers=1), again_when_used_up)}, 4)
+
+
+def test_what_cannot_be_saved_is_named_if_the_script_will_read_it():
+    variables = argparse.Namespace()
+    baseline = Baseline(roots(variables), Kinds([]))
+    vars(variables).update(iterator=mx.io.NDArrayIter(np.ones(3)), locks=[threading.Lock()])
+    assert Capture(roots(variables), baseline, Texts()).unsaved == ["iterator (a NDArrayIter)", "locks[...] (a lock)"]
+    assert not Capture(roots(variables), baseline, Texts(), unread={"iterator", "locks"}).unsaved
+
+
+def test_a_variable_that_each_iteration_assigns_first_is_known_to_be_unread():
+    def at_each_fetch():
+        while True:
+            frame = sys._getframe(1)
+            yield liveness.unread(frame.f_code, frame.f_lasti)
+
+    carried = 0
+    sometimes = 0
+    for unread in at_each_fetch():
+        fresh = carried
+        if fresh:
+            sometimes = 1
+        carried = fresh + sometimes + 1
+        if carried > 2:
+            break
+        found = unread
+    assert "fresh" in found and not {"carried", "sometimes", "found"} & found
+
+
+def test_no_key_is_saved_and_those_that_the_loop_has_used_come_back():
+    def set_up():
+        return {
+            "args": argparse.Namespace(key="first-key"),
+            "login": ("me", "from-a-file"),
+            "all": {"a": "from-a-file"},
+        }
+
     def change(it):
-        it.rebound = it.rebound + 1
-        it.kept[0] += 1
-        it.hidden += 1
-        next(it.counter)
+        it.headers = {"Authorization": f"Bearer {it.args.key}"}
+
+    first, second, capture = restarted(set_up, change, Texts({"$KEY": "first-key"}))
+    assert vars(first) == vars(second)
+    assert not any(word in bytes(blob) for blob in capture.blobs.values() for word in (b"first-key", b"from-a-file"))
+
+
+@pytest.mark.parametrize(("takes_new", "rate"), [(False, 1), (True, 2)])
+def test_new_settings_hold_only_where_changes_are_allowed(takes_new, rate):
+    rates = itertools.count(1)
 
     def set_up():
-        large = {name: mx.nd.zeros(300_000) for name in ("rebound", "hidden")}
-        return large | {"kept": [np.zeros(300_000)], "counter": itertools.count()}
+        rate = next(rates)
+        return {"args": argparse.Namespace(rate=rate, done=0), "optimizer": mx.optimizer.SGD(learning_rate=rate)}
 
-    _, it, capture = restarted(set_up, change)
-    assert (it.rebound[5].asscalar(), it.kept[0][5], it.hidden[5].asscalar()) == (1, 1, 0)
-    assert capture.left_out == ["hidden", "counter"] and capture.changed_in_place == ["hidden"]
+    _, it, _ = restarted(set_up, lambda it: setattr(it.args, "done", 7), takes_new=takes_new)
+    assert (it.args.rate, it.optimizer.lr, it.args.done) == (rate, rate, 7)
+
+
+def test_a_generator_that_cannot_get_there_again_is_reported():
+    first, second = (argparse.Namespace(source=(row for row in range(rows))) for rows in (9, 2))
+    baselines = [Baseline(roots(each), Kinds([])) for each in (first, second)]
+    list(itertools.islice(first.source, 5))
+    capture = Capture(roots(first), baselines[0], Texts())
+    assert restore(capture.description, capture.blobs, baselines[1], Texts()).lost == ["source"]
 
 
 def test_what_the_loop_has_changed_in_a_class_or_a_module_comes_back(monkeypatch):
@@ -199,21 +400,7 @@ def test_what_the_loop_has_changed_in_a_class_or_a_module_comes_back(monkeypatch
 )
 def test_pythons_own_iterators_go_on(make):
     first, second, _ = restarted(lambda: {"items": make()}, lambda it: [next(it.items) for _ in range(4)])
-    assert list(itertools.islice(second.items, 5)) == list(itertools.islice(first.items, 5)) and not second.stuck
-
-
-def test_a_generator_that_has_moved_is_named_and_one_that_has_not_is_not():
-    def rates():
-        for rate in (0.1, 0.01, 0.001):  # noqa: UP028
-            yield rate
-
-    def set_up():
-        begun = rates()
-        next(begun)
-        return {"moved": enumerate(rates()), "moved_on": begun, "unused": rates(), "used_up": rates()}
-
-    _, second, _ = restarted(set_up, lambda it: [next(it.moved), next(it.moved_on), list(it.used_up)])
-    assert sorted(second.stuck) == ["moved", "moved_on"]
+    assert list(itertools.islice(second.items, 5)) == list(itertools.islice(first.items, 5))
 
 
 def test_generators_closures_and_state_dicts():
@@ -350,5 +537,5 @@ def test_a_description_can_name_nothing_outside_the_users_code_and_mxnet():
         {"kind": "object", "path": None, "class": [__name__, "Record"]},
     ]
     text = json.dumps({"variables": [{str(at): {"node": at} for at in range(4)}], "nodes": nodes})
-    (found,), _ = restore("it", {"it": np.frombuffer(text.encode(), np.uint8)}, Baseline([], Kinds([])))
+    (found,) = restore("it", {"it": np.frombuffer(text.encode(), np.uint8)}, Baseline([], Kinds([])), Texts()).variables
     assert list(found) == ["3"] and os.system not in found.values()

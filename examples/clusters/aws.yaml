@@ -14,7 +14,7 @@ provider:
   cache_stopped_nodes: false
 
 auth:
-  ssh_user: ubuntu
+  ssh_user: ubuntu # Name no key of your own: it would be copied to the head. Ray makes one for the cluster.
 
 head_node_type: head
 available_node_types:
@@ -42,9 +42,14 @@ available_node_types:
       InstanceMarketOptions:
         MarketType: spot
 
+# Every node gets these, so name nothing that holds a secret.
 file_mounts:
-  ~/raymx: .
-rsync_exclude: ["**/.git", "**/.venv*", "**/runs"]
+  ~/raymx/pyproject.toml: pyproject.toml
+  ~/raymx/README.md: README.md
+  ~/raymx/LICENSE: LICENSE
+  ~/raymx/raymx: raymx
+  ~/raymx/examples: examples
+rsync_exclude: ["**/.*", "**/*.pem", "**/*.key", "**/id_*", "**/runs"]
 
 setup_commands:
   - sudo apt-get update -qq && sudo apt-get install -y -qq libgomp1 libquadmath0 python3-venv
@@ -53,8 +58,14 @@ setup_commands:
 
 head_start_ray_commands:
   - ray stop
+  # Ray carries the code, the data and each run's key, so it gets TLS. The certificates follow from the token.
+  - &tls >-
+    raymx certify ~/.ray/tls && (grep -q RAY_USE_TLS ~/.bashrc || echo 'export RAY_USE_TLS=1
+    RAY_TLS_CA_CERT=~/.ray/tls/ca.pem RAY_TLS_SERVER_CERT=~/.ray/tls/node.pem RAY_TLS_SERVER_KEY=~/.ray/tls/node.key'
+    >> ~/.bashrc)
   - ray start --head --port=6379 --include-dashboard=false --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop
+  - *tls
   - ray start --address=$RAY_HEAD_IP:6379

@@ -13,11 +13,18 @@ provider:
 
 auth:
   ssh_user: ubuntu
-  ssh_private_key: ~/.ssh/id_ed25519
+  # This key is copied to the head, which sets up the workers. So make one for the cluster alone:
+  #   ssh-keygen -t ed25519 -N '' -f ~/.ssh/raymx_cluster && ssh-copy-id -i ~/.ssh/raymx_cluster ubuntu@HOST
+  ssh_private_key: ~/.ssh/raymx_cluster
 
+# Every node gets these, so name nothing that holds a secret.
 file_mounts:
-  ~/raymx: .
-rsync_exclude: ["**/.git", "**/.venv*", "**/runs"]
+  ~/raymx/pyproject.toml: pyproject.toml
+  ~/raymx/README.md: README.md
+  ~/raymx/LICENSE: LICENSE
+  ~/raymx/raymx: raymx
+  ~/raymx/examples: examples
+rsync_exclude: ["**/.*", "**/*.pem", "**/*.key", "**/id_*", "**/runs"]
 
 setup_commands:
   - >-
@@ -38,6 +45,11 @@ worker_setup_commands:
 
 head_start_ray_commands:
   - ray stop
+  # Ray carries the code, the data and each run's key, so it gets TLS. The certificates follow from the token.
+  - &tls >-
+    raymx certify ~/.ray/tls && (grep -q RAY_USE_TLS ~/.bashrc || echo 'export RAY_USE_TLS=1
+    RAY_TLS_CA_CERT=~/.ray/tls/ca.pem RAY_TLS_SERVER_CERT=~/.ray/tls/node.pem RAY_TLS_SERVER_KEY=~/.ray/tls/node.key'
+    >> ~/.bashrc)
   # cluster.yaml explains these variables.
   - >-
     RAY_enable_autoscaler_v2=0
@@ -46,6 +58,7 @@ head_start_ray_commands:
 
 worker_start_ray_commands:
   - ray stop
+  - *tls
   - >-
     LD_LIBRARY_PATH=$(ls -d ~/raymx-env/lib/*/site-packages/nvidia/*/lib | paste -sd:)
     ray start --address=$RAY_HEAD_IP:6379

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +11,9 @@ from raymx.checkpoint import format
 from raymx.checkpoint.folder import Folder, order_of
 from raymx.checkpoint.history import PAGES, HistoryPages
 from raymx.checkpoint.lock import lock
-from raymx.errors import CheckpointError, CheckpointWarning, RaymxError, gist
+from raymx.errors import CheckpointError, RaymxError, gist
 from raymx.events import higher_is_better
+from raymx.redaction import without_passwords
 from raymx.settings import Checkpoints
 from raymx.snapshot import Snapshot
 
@@ -36,13 +36,13 @@ def storage_errors(doing: str) -> Iterator[None]:
     """Storage libraries raise all kinds of things."""
     try:
         yield
-    except (RaymxError, Warning):
+    except RaymxError:
         raise
     except Exception as error:
-        raise CheckpointError(f"cannot {doing}: {gist(error)}") from error
+        raise CheckpointError(f"cannot {doing}: {without_passwords(gist(error))}") from error
 
 
-def newest(folder: Folder, read: Read = format.read) -> Found | None:
+def newest(folder: Folder, warn: Callable[[str], None], read: Read = format.read) -> Found | None:
     """None only if the folder has never held a whole checkpoint."""
     skipped: dict[str, str] = {}
     with storage_errors(f"read {folder.shown}"):
@@ -53,7 +53,7 @@ def newest(folder: Folder, read: Read = format.read) -> Found | None:
                 skipped[name] = str(damage)
             else:
                 if skipped:
-                    warnings.warn(f"{_list(folder, skipped)}. Using {name} instead.", CheckpointWarning, stacklevel=2)
+                    warn(f"{_list(folder, skipped)}. Using {name} instead.")
                 return found
         if skipped and (_MARKER in folder.names() or any(format.MANIFEST in folder.names(name) for name in skipped)):
             raise CheckpointError(
@@ -61,9 +61,7 @@ def newest(folder: Folder, read: Read = format.read) -> Found | None:
                 "Checkpoints(..., resume=False) to start over."
             )
     if skipped:
-        warnings.warn(
-            f"{_list(folder, skipped)}. It was the first, so the run starts over.", CheckpointWarning, stacklevel=2
-        )
+        warn(f"{_list(folder, skipped)}. It was the first, so the run starts over.")
     return None
 
 
@@ -77,6 +75,7 @@ class Archive:
     def __init__(self, settings: Checkpoints, folder: Folder | None = None) -> None:
         self.settings = settings
         self.folder = folder or Folder(settings.path, settings.storage_options)
+        self.damage: list[str] = []  # What has been passed over, for the user to hear of.
         self._history = HistoryPages(self.folder)
         self._last_checksum: str | None = None  # Of the manifest that this run last wrote, or resumed from.
         self._damaged: set[str] = set()
@@ -94,11 +93,11 @@ class Archive:
     def resume_point(self, read: Read = format.read) -> Found | None:
         if not self.settings.resume:
             self._set_aside()
-        elif found := newest(self.folder, read):
+        elif found := newest(self.folder, self.damage.append, read):
             self._damaged = set(found.skipped)
             self._last_checksum = found.manifest["checksum"]
-            if found.manifest["format"] != format.SCRIPT_VERSION:
-                found.manifest["run"]["history"] = self._history.load(found.manifest["run"])
+            if found.manifest["format"] not in format.SCRIPT_VERSIONS:
+                found.manifest["run"]["history"] = self._history.load(found.manifest["run"], self.damage.append)
             return found
         return None
 

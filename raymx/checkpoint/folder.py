@@ -13,6 +13,7 @@ import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
 from raymx.errors import CheckpointError
+from raymx.redaction import without_passwords
 
 _NAME = re.compile(r"step-(\d{6,})(?:-(\d+))?")
 _CHUNK_BYTES = 4 << 20
@@ -27,19 +28,20 @@ def order_of(name: str) -> tuple[int, int]:
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> None:
-        self.shown = os.fspath(path).rstrip("/") or "/"
+        given = os.fspath(path).rstrip("/") or "/"
+        self.shown = without_passwords(given)
         try:
-            if "://" in self.shown:
-                self._fs, self.root = fsspec.core.url_to_fs(
-                    self.shown, **{"skip_instance_cache": True, **(options or {})}
-                )
+            if "://" in given:
+                self._fs, self.root = fsspec.core.url_to_fs(given, **{"skip_instance_cache": True, **(options or {})})
             else:
                 self._fs = LocalFileSystem()
-                self.root = os.path.abspath(os.path.expanduser(self.shown))
+                self.root = os.path.abspath(os.path.expanduser(given))
         except (ImportError, ValueError) as error:
             hint = " It comes with raymx's 's3' extra: pip install '.[s3]'." * self.shown.startswith("s3")
-            raise CheckpointError(f"cannot open {self.shown}: {error}.{hint}") from error
+            raise CheckpointError(f"cannot open {self.shown}: {without_passwords(str(error))}.{hint}") from error
         self.is_local = isinstance(self._fs, LocalFileSystem)
+        # FTP's error for a missing directory is no FileNotFoundError, and comes only with the first bytes.
+        self._has_directories = not getattr(self._fs, "async_impl", False)
         self.progress = 0  # Counts listings and chunks, so that slow storage can be told from storage that has stalled.
 
     def path(self, *names: str) -> str:
@@ -97,9 +99,7 @@ class Folder:
         path = self.path(*names)
         digest = hashlib.sha256()
         size = 0
-        if self.is_local:
-            os.makedirs(posixpath.dirname(path), exist_ok=True)
-        with open(f"{path}.partial", "wb") if self.is_local else self._fs.open(path, "wb") as file:
+        with self._create(f"{path}.partial" if self.is_local else path) as file:
             for chunk in chunks:
                 for start in range(0, len(chunk), _CHUNK_BYTES):
                     digest.update(piece := chunk[start : start + _CHUNK_BYTES])
@@ -115,6 +115,14 @@ class Folder:
                 _sync(directory)
         return {"bytes": size, "sha256": digest.hexdigest()}
 
+    def _create(self, path: str) -> Any:
+        """Some stores have real directories. On the others, making one might make a bucket."""
+        with contextlib.suppress(FileNotFoundError):
+            if not self._has_directories:
+                return self._fs.open(path, "wb")
+        self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
+        return self._fs.open(path, "wb")
+
     def append(self, data: bytes, name: str) -> None:
         """On a disk only."""
         with open(self.path(name), "ab") as file:
@@ -125,9 +133,9 @@ class Folder:
             self._fs.rm_file(self.path(*names))
 
     def remove_if_empty(self, name: str) -> None:
-        if self.is_local and not self.names(name):
+        if not self.names(name) and self._fs.exists(self.path(name)):
             with contextlib.suppress(FileNotFoundError):
-                os.rmdir(self.path(name))
+                self._fs.rmdir(self.path(name))
 
     def move(self, name: str, into: str) -> None:
         if self.is_local:
@@ -135,8 +143,10 @@ class Folder:
             os.rename(self.path(name), self.path(into, name))
         else:
             for path in self._fs.find(self.path(name)):
-                self._fs.cp_file(path, self.path(into, posixpath.relpath(path, self.root)))
-                self._fs.rm_file(path)
+                target = self.path(into, posixpath.relpath(path, self.root))
+                self._fs.makedirs(posixpath.dirname(target), exist_ok=True)
+                self._fs.mv(path, target)
+            self.remove_if_empty(name)
 
 
 def _sync(directory: str) -> None:

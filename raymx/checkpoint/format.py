@@ -19,7 +19,7 @@ from raymx.tables.array import TableArray
 from raymx.tables.scratch import ScratchFile
 
 VERSION = 2  # That a Trainer writes.
-SCRIPT_VERSION = 3
+SCRIPT_VERSIONS = (3, 4)
 MOST_MANIFEST_BYTES = 256 << 20
 MANIFEST = "manifest.json"
 PREFIX = "model"
@@ -130,10 +130,10 @@ def read_manifest(folder: Folder, name: str) -> dict[str, Any]:
         version = manifest["format"]
         is_intact = manifest.get("checksum") == _checksum(manifest)
     # Under a checksum that does not match, the version is as likely to be damaged as anything else.
-    if isinstance(version, int) and version > SCRIPT_VERSION and (is_intact or "checksum" not in manifest):
+    if isinstance(version, int) and version > SCRIPT_VERSIONS[-1] and (is_intact or "checksum" not in manifest):
         raise CheckpointError(
             f"{folder.show(name)} has format version {version}, but this raymx knows versions up to "
-            f"{SCRIPT_VERSION}. Upgrade raymx."
+            f"{SCRIPT_VERSIONS[-1]}. Upgrade raymx."
         )
     if not is_intact:
         raise Damaged("its manifest does not match its checksum")
@@ -172,7 +172,7 @@ def _copy_to_scratch(chunks: Iterator[bytes]) -> tuple[memoryview, str]:
 def read(folder: Folder, name: str, *, maps: bool = False) -> tuple[dict[str, Any], Snapshot]:
     """The manifest and the state, whose keys are the places in the manifest's `tensors`. Raises Damaged."""
     manifest = read_manifest(folder, name)
-    if manifest["format"] == SCRIPT_VERSION:
+    if manifest["format"] in SCRIPT_VERSIONS:
         raise CheckpointError(
             f"{folder.show(name)} holds the variables of the script {manifest['run']['script']['name']}, and no Model. "
             "Resume it with raymx launch --checkpoint, or give another folder."

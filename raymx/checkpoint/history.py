@@ -6,13 +6,11 @@ written once, and names the page before it.
 
 import hashlib
 import json
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from raymx.checkpoint import format
 from raymx.checkpoint.folder import Folder
-from raymx.errors import CheckpointWarning
 
 PAGES = "history"
 PAGE_EPOCHS = 32
@@ -33,7 +31,7 @@ class HistoryPages:
             self._newest = {"file": file, "epochs": stored, **self._folder.write([page.encode()], PAGES, file)}
         return {"history": history[stored:], "earlier_history": self._newest}
 
-    def load(self, run: Mapping[str, Any]) -> list[dict[str, Any]]:
+    def load(self, run: Mapping[str, Any], warn: Callable[[str], None]) -> list[dict[str, Any]]:
         """The whole history. Training does not depend on it, so a damaged page is no reason to refuse a checkpoint."""
         self._newest = run.get("earlier_history")
         pages = [run]
@@ -41,11 +39,9 @@ class HistoryPages:
             try:
                 pages.append(json.loads(bytes(format.read_checked(self._folder, PAGES, earlier["file"], earlier))))
             except format.Damaged as damage:
-                warnings.warn(
+                warn(
                     f"in {self._folder.show(PAGES)}, {damage}. The run goes on, but its history lacks the first "
-                    f"{earlier['epochs']} epochs.",
-                    CheckpointWarning,
-                    stacklevel=2,
+                    f"{earlier['epochs']} epochs."
                 )
                 self._newest = None
                 break

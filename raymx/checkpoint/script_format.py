@@ -1,4 +1,4 @@
-"""A script's checkpoint: format version 3. docs/checkpoints.md describes it."""
+"""A script's checkpoint: format versions 3 and 4. docs/checkpoints.md describes it."""
 
 import itertools
 import json
@@ -33,14 +33,14 @@ def write(folder: Folder, name: str, snapshot: ScriptSnapshot, run: Mapping[str,
         format.BLOBS: folder.write(chunks, name, format.BLOBS),
         format.RANKS: folder.write([json.dumps(ranks).encode()], name, format.RANKS),
     }
-    manifest = {"format": format.SCRIPT_VERSION, "step": snapshot.step, "run": run, "files": files}
+    manifest = {"format": format.SCRIPT_VERSIONS[-1], "step": snapshot.step, "run": run, "files": files}
     return format.write_manifest(folder, name, manifest)
 
 
 def read(folder: Folder, name: str) -> tuple[dict[str, Any], ScriptSnapshot]:
     """Raises Damaged."""
     manifest = format.read_manifest(folder, name)
-    if manifest["format"] != format.SCRIPT_VERSION:
+    if manifest["format"] not in format.SCRIPT_VERSIONS:
         raise CheckpointError(f"{folder.show(name)} was written by a Trainer, not by a script. Give another folder.")
     files = {file: format.read_checked(folder, name, file, expected) for file, expected in manifest["files"].items()}
     ranks = json.loads(bytes(files[format.RANKS]))
@@ -49,5 +49,5 @@ def read(folder: Folder, name: str) -> tuple[dict[str, Any], ScriptSnapshot]:
         loop_seed=ranks["loop_seed"],
         marks=msgspec.convert(ranks["marks"], list[list[m.Mark]], str_keys=True),
         blobs={blob: data[start : start + size] for blob, (start, size) in ranks["blobs"].items()},
-        next_steps=[each and m.Fingerprint(**each) for each in ranks["next_steps"]],
+        next_steps=[each and m.Fingerprint(each["step"], each["value"]) for each in ranks["next_steps"]],
     )

@@ -34,6 +34,11 @@ def _add_table_options(command: argparse.ArgumentParser) -> None:
         "--decimal", choices=[".", ","], metavar="CHAR", help="a table's decimal point, if the file leaves it open"
     )
     command.add_argument(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether a table's first line names its columns, if the file leaves it open",
+    )
+    command.add_argument(
         "--batch-size", type=int, default=128, metavar="N", help="rows in a batch (default: %(default)s)"
     )
 
@@ -109,7 +114,11 @@ def parser() -> argparse.ArgumentParser:
         metavar="S",
         help="the silence after which a worker counts as dead (default: %(default)s)",
     )
-    launch.add_argument("--checkpoint", metavar="DIR", help="write snapshots here, so that the same command resumes")
+    launch.add_argument(
+        "--checkpoint",
+        metavar="DIR",
+        help="write snapshots here, so that the same command resumes; implies --resumable",
+    )
     launch.add_argument(
         "--resumable", action="store_true", help="make the loops of Module.fit and Estimator.fit survive losses"
     )
@@ -119,20 +128,31 @@ def parser() -> argparse.ArgumentParser:
         help="the script is written for one device: run it once, and cut its networks' passes over the workers",
     )
     launch.add_argument("--independent", action="store_true", help="let each rank train a model of its own")
-    launch.add_argument("script", metavar="SCRIPT", help="its folder is shipped to the other nodes")
+    launch.add_argument("script", metavar="SCRIPT", help="other nodes get its code, and the files that it opens")
     launch.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's own")
+
+    certify = command("certify", "write this node's certificate for Ray's TLS, which follows from the cluster's token")
+    certify.add_argument("folder", metavar="DIR", help="gets ca.pem, node.pem and node.key")
 
     doctor = command("doctor", "check the versions, devices and links of every node")
     doctor.add_argument(
         "cluster", nargs="?", metavar="cluster.yaml", help="also say which of its hosts have not joined"
     )
+    for each in (train, launch):
+        each.add_argument(
+            "--allow-changes", action="store_true", help="resume although the code, the arguments or the data differ"
+        )
+        each.add_argument(
+            "--no-encrypt", action="store_false", dest="encrypt", help="use no TLS on the links between nodes"
+        )
     for each in (train, launch, doctor):
         each.add_argument("--ports", type=_pair, metavar="FIRST:LAST", help="the TCP ports to listen on (default: any)")
     return top
 
 
 def _show_warning(message: Any, category: type, *rest: Any, **more: Any) -> None:
-    print(f"raymx: warning: {message} [{category.__name__}]", file=sys.stderr)
+    if not issubclass(category, raymx.RaymxWarning):  # Those are in the log already.
+        print(f"raymx: warning: {message} [{category.__name__}]", file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

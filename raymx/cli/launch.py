@@ -3,7 +3,7 @@
 import argparse
 
 from raymx.launch import run_script
-from raymx.settings import Workers
+from raymx.settings import Checkpoints, Workers
 
 
 def run(options: argparse.Namespace) -> int:
@@ -14,7 +14,8 @@ def run(options: argparse.Namespace) -> int:
         servers=options.num_servers,
         max_restarts=options.max_restarts,
         ports=options.ports,
-        checkpoint=options.checkpoint,
+        encrypt=options.encrypt,
+        checkpoint=options.checkpoint and Checkpoints(options.checkpoint, allow_changes=options.allow_changes),
         resumable=options.resumable,
         data_parallel=options.data_parallel,
         independent=options.independent,

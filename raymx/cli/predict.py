@@ -3,6 +3,7 @@
 import argparse
 import csv
 import os
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ def _cell(value: Any) -> str:
 
 
 def _newest_model(folder: Folder) -> Model:
-    if not (found := newest(folder)):
+    if not (found := newest(folder, lambda text: print(f"raymx: warning: {text}", file=sys.stderr))):
         raise InputError(f"{folder.shown} has no checkpoint. Give the --out of raymx train.")
     with tempfile.TemporaryDirectory(prefix="raymx-") as copy:
         for file in found.manifest["files"]:

@@ -31,14 +31,15 @@ def read(path: str, options: argparse.Namespace, *, like: Schema | None = None, 
     if _LIBSVM_ROW.search(head) or re.search(r"\.(lib)?svm(\.gz)?$", path):
         return data.read_libsvm(path)
     with _in_terms_of_flags():
-        grid = read_grid(path, None)
+        grid = read_grid(path, options.header)
         features: Any = getattr(options, "features", None)
         if like and like.features and grid.names:
             features = like.features
             label = like.label
         elif like and not labelled and like.width and len(grid.cells.columns) > like.width:
             features = features or [at for at in grid.cells.columns if at != like.label_place][: like.width]
-        return table_of(grid, (label or ...) if labelled else None, features, options.fill, options.decimal)
+        fill = like.fill if like and options.fill is None else options.fill
+        return table_of(grid, (label or ...) if labelled else None, features, fill, options.decimal)
 
 
 def _labels_beside(images: str, given: str | None) -> str:
@@ -54,6 +55,7 @@ def _in_terms_of_flags() -> Iterator[None]:
     try:
         yield
     except InputError as error:
+        text = str(error).replace("header=True", "--header").replace("header=False", "--no-header")
         raise InputError(
-            re.sub(r"\b(fill|features|decimal)=", r"--\1 ", str(error)).replace("  ", " ").replace(" .", ".")
+            re.sub(r"\b(fill|features|decimal)=", r"--\1 ", text).replace("  ", " ").replace(" .", ".")
         ) from None

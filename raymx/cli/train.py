@@ -12,8 +12,6 @@ from raymx.report.page import write_report
 from raymx.settings import Checkpoints, Store
 from raymx.trainer import Trainer
 
-_CHECKPOINT_EVERY_S = 60
-
 
 def run(options: argparse.Namespace) -> None:
     prefix = options.model.removesuffix("-symbol.json")
@@ -26,8 +24,8 @@ def run(options: argparse.Namespace) -> None:
         optimizer=options.optimizer,
         optimizer_params=None if options.lr is None else {"learning_rate": options.lr},
         workers=options.workers,
-        kvstore=Store(ports=options.ports),
-        checkpoint=Checkpoints(options.out, every_s=_CHECKPOINT_EVERY_S),
+        kvstore=Store(ports=options.ports, encrypt=options.encrypt),
+        checkpoint=Checkpoints(options.out, allow_changes=options.allow_changes),
         seed=options.seed,
         local_mode=options.local,
     )

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from raymx.messages import COORDINATOR, Hello, Message, Peer
-from raymx.settings import Workers
+from raymx.script.files.entries import Places
+from raymx.settings import Store, Workers
 from raymx.shipping import Pickled
 from raymx.wire.sockets import SocketNetwork, WireSettings
 
@@ -26,13 +27,14 @@ class ActorConfig:
 class RankTask(NamedTuple):
     pickled: Pickled  # The script or the function.
     imports_mxnet_alone: bool  # Without scikit-learn. Only a FeedForward can tell.
+    places: Places
 
 
 class OneDeviceSettings(NamedTuple):
     """What a one-device script's process needs in order to start its workers."""
 
     workers: Workers
-    ports: tuple[int, int] | None
+    store: Store
     is_private: bool  # Whether the launcher has started a Ray of its own.
     is_resumed: bool = False
 

@@ -70,7 +70,7 @@ def launched_run(client: Client) -> Iterator[OneDeviceRun]:
     def open_fleet() -> Fleet:
         on_error = sys.excepthook
         kind = import_module("raymx.cluster.ray_fleet").RayFleet
-        fleet = kind(settings.workers, settings.ports, verbose=False, is_private=settings.is_private, overlaps=False)
+        fleet = kind(settings.workers, settings.store, verbose=False, is_private=settings.is_private, overlaps=False)
         sys.excepthook = on_error  # Ray has put in its own.
         return fleet
 

@@ -32,6 +32,7 @@ def main(config: ActorConfig, peer: m.Peer, task: RankTask) -> None:
         client,
         courier,
         lambda: task.pickled.open(as_shipped=True, before_import=_connect_for_ray),
+        task.places,
         lambda client: import_module("raymx.cluster.one_device").launched_run(client),
     )
 

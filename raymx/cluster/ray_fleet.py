@@ -26,7 +26,7 @@ from raymx.errors import ClusterError, gist
 from raymx.kvstore import role as kvstore_role
 from raymx.messages import COORDINATOR
 from raymx.plan.membership import Node, Role
-from raymx.settings import Workers
+from raymx.settings import Store, Workers
 from raymx.wire.sockets import SocketNetwork, WireSettings
 
 _SURVEY_S = 0.5
@@ -39,7 +39,7 @@ class RayFleet:
     def __init__(
         self,
         workers: Workers,
-        ports: tuple[int, int] | None,
+        store: Store,
         *,
         verbose: bool,
         leave_cpus: bool = False,
@@ -76,7 +76,7 @@ class RayFleet:
             self._group = ray.util.get_current_placement_group()
             self._group = self._group if self._group and capacity.spare_bundles(self._group, workers.demand) else None
             self.leaves_cpus = leave_cpus or self.is_private
-            self._wire = WireSettings(secrets.token_bytes(32), workers.timeout_s, ports)
+            self._wire = WireSettings(secrets.token_bytes(32), workers.timeout_s, store.ports, store.encrypt)
             self.net = SocketNetwork(here(COORDINATOR), self._wire, listen=True)
             stack.callback(self.net.close)
             self._nodes = self._survey()

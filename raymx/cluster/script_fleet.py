@@ -13,17 +13,15 @@ from raymx.cluster.rank_actor import ray_environment
 from raymx.cluster.rank_host import start_python
 from raymx.cluster.ray_fleet import RayFleet
 from raymx.plan.membership import Node, Role
-from raymx.settings import Workers
+from raymx.settings import Store, Workers
 
 
 class ScriptFleet(RayFleet):
     """The script is a descendant of the launcher, and so has its environment, its folder and its terminal."""
 
-    def __init__(
-        self, workers: Workers, ports: tuple[int, int] | None, rank_task: Callable[[bool], RankTask], hash_seed: int
-    ) -> None:
+    def __init__(self, workers: Workers, store: Store, rank_task: Callable[[bool], RankTask], hash_seed: int) -> None:
         self._hosts: dict[str, subprocess.Popen[str]] = {}
-        super().__init__(workers, ports, verbose=False, rank_task=rank_task, hash_seed=hash_seed)
+        super().__init__(workers, store, verbose=False, rank_task=rank_task, hash_seed=hash_seed)
 
     def nodes(self) -> list[Node]:
         self._check_connected()

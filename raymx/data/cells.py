@@ -15,6 +15,7 @@ from raymx.errors import InputError
 
 _SEPARATORS = "\t;|,"  # On a tie the comma loses: beside any of the others it is a decimal comma.
 _SNIFFED_ROWS = 200
+_LEAST_TELLING_COLUMNS = 3  # A row of 0,1 is too common to be asked about.
 _NUMBER = re.compile(r"[-+\u2212]?[\d.,' \u00a0\u202f]*\d[.,]?(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -91,6 +92,24 @@ def _is_header(cells: list[str], below: list[list[str]]) -> bool:
     return len(texts) > len(numeric) / 2 if numeric else any(cells) and not _has_numbers(cells)
 
 
+def _numbers_its_columns(path: PathLike, cells: list[str], rows: list[list[str]]) -> bool:
+    """Whether this record is the 0,1,2,... that pandas writes for columns without names. It may add named ones."""
+    places = [at for at, cell in enumerate(cells) if _NUMBER.fullmatch(cell)]
+    has_index = cells[0] == "" and [row[0] for row in rows] != [""] * len(rows)
+    if len(places) < 2 or [cells[at] for at in places] != list(map(str, range(len(places)))) or not rows:
+        return False
+    columns = [[row[at] for row in rows if at < len(row) and row[at]] for at in places]
+    if has_index or any(column and not any(map(str.isdigit, column)) for column in columns):
+        return True
+    is_like_rows = all(str(number) in column for number, column in enumerate(columns))
+    if is_like_rows and len(places) < _LEAST_TELLING_COLUMNS:
+        return False
+    raise InputError(
+        f"{path} begins with {','.join(cells[:6])}, which may be a row, or the numbers of its columns. Pass "
+        "header=True to skip it, or header=False to keep it."
+    )
+
+
 def read_grid(path: PathLike, header: bool | None) -> Grid:
     text = read_text(path)
     if not text.strip():
@@ -108,7 +127,10 @@ def read_grid(path: PathLike, header: bool | None) -> Grid:
         if not any(map(any, records)):
             raise InputError(f"{path} has no cells in its first {_SNIFFED_ROWS} lines")
         first = _first_row(records)
-        header = _is_header(records[first], records[first + 1 :]) if header is None else header
+        if header is None:
+            top = records[first]
+            below = [each for each in records[first + 1 :] if any(each)]
+            header = _is_header(top, below) or _numbers_its_columns(path, top, below)
         return _parse(path, text, separator, first, records[first], header)
     except csv.Error as error:
         raise InputError(f"{path} is not a table: {error}. Is a quote left open?") from error

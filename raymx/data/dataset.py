@@ -26,14 +26,14 @@ class DatasetSource(Source):
         self.batchify_fn: Callable[[list[Any]], Any] | None = None
         self.axes: Sequence[int] = ()  # Where each array of a batchify_fn has its rows.
         self.is_row_by_row = True  # Whether the batches of some rows are parts of the batch of all.
-        self._dataset = dataset
+        self.dataset = dataset
         self._signature = signature
         self._mode = NumpyMode.current()
         self._may_draw = may_draw
         self._draws_from_mxnet = may_draw and len(dataset) > 0 and self._try_for_draws()
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self.dataset)
 
     def _try_for_draws(self) -> bool:
         """Seeding MXNet costs more than decoding a small image, so it is done for each row only where it matters."""
@@ -41,7 +41,7 @@ class DatasetSource(Source):
         def next_draws(rows: int) -> bytes:
             with seeded(0):
                 for row in range(rows):
-                    self._dataset[row]
+                    self.dataset[row]
                 draws = (mx.nd.random.uniform(shape=8), mx.nd.shuffle(mx.nd.arange(32)))  # It has two generators.
                 return b"".join(each.asnumpy().tobytes() for each in draws)
 
@@ -71,7 +71,7 @@ class DatasetSource(Source):
             for row in rows.tolist():
                 if self._may_draw:
                     reseed(derive_seed(seed, "row", row), mxnet=self._draws_from_mxnet)
-                items.append(self._dataset[row] if self.batchify_fn else _fields(self._dataset[row]))
+                items.append(self.dataset[row] if self.batchify_fn else _fields(self.dataset[row]))
             if self.batchify_fn is None:
                 return [_stack(column, rows) for column in zip(*items)]
             try:

@@ -214,7 +214,7 @@ class _PlainImages(DatasetSource):
     """Images with no transform. A batch that has something wrong is read again row by row, which names it."""
 
     def _arrays(self, rows: np.ndarray, seed: int) -> list[np.ndarray]:
-        batch = None if self.batchify_fn else self._dataset.as_batch(rows.tolist())
+        batch = None if self.batchify_fn else self.dataset.as_batch(rows.tolist())
         return batch or super()._arrays(rows, seed)
 
 

@@ -20,6 +20,7 @@ class Schema:
     first_index: int | None = None  # Of a LibSVM file: 0 or 1.
     width: int | None = None  # The number of features.
     label_place: int | None = None  # Among a table's columns.
+    fill: float | None = None  # What stands in for a table's blank cells.
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()

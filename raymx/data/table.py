@@ -60,11 +60,11 @@ def table_of(
     X = np.stack([_numbers(grid, at, point, fill) for at in places], axis=1)
     names = tuple(grid.names[at] for at in places) if grid.names else None
     if target is None:
-        return _Table(X, None, Schema(features=names))
+        return _Table(X, None, Schema(features=names, fill=fill))
     return _Table(
         X,
         _labels(grid, target, point),
-        Schema(features=names, label=_name(grid, target), width=len(places), label_place=target),
+        Schema(features=names, label=_name(grid, target), width=len(places), label_place=target, fill=fill),
     )
 
 

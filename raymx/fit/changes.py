@@ -3,6 +3,7 @@
 Workers and servers train on copies, so a run looks for changes after its callbacks, and then hands out new copies.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -36,6 +37,11 @@ class Settings:
         for place, parameter in enumerate(self.parameters):
             values |= {f"{_PARAMETER}{place}.{name}": getattr(parameter, name) for name in _PARAMETER_SETTINGS}
         return values | {_OPTIMIZER + name: value for name, value in self._schedule.changeable_settings().items()}
+
+    def numbers(self, but: Collection[str]) -> dict[str, Any]:
+        """The network's and the loss's, such as a margin. A checkpoint knows its run by them."""
+        values = {name: each for name, each in self._read().items() if name not in but and not is_of_optimizer(name)}
+        return {name: each for name, each in values.items() if type(each) in (int, float) and math.isfinite(each)}
 
     def take_changes(self) -> set[str]:
         """The names of those that differ from what they were at the last call."""

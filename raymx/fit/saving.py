@@ -20,6 +20,9 @@ from raymx.optim.schedule import Schedule
 from raymx.runtime.coordinator import Coordinator
 from raymx.snapshot import Snapshot
 
+LEAST_AUTO_INTERVAL_S = 30.0
+_AUTO_SHARE_OF_TIME = 0.02
+
 
 @dataclasses.dataclass
 class DriverState:
@@ -108,6 +111,7 @@ class Saver:
         add = storage.archive.add
         self._writer = Writer(lambda snapshot, run: add(self._contents, snapshot, run), storage.journal.upload)
         self._saved_at = time.monotonic()
+        self._cost_s = 0.0  # Of the last checkpoint.
         self._saved_place = self._place()
         self._submitted_step = coordinator.step
         self._owed = False
@@ -116,11 +120,17 @@ class Saver:
     def _place(self) -> tuple[int, int]:
         return self._state.position.steps, self._state.position.epoch
 
+    @property
+    def _interval_s(self) -> float:
+        every_s = self._storage.settings.every_s
+        if isinstance(every_s, str):
+            return max(LEAST_AUTO_INTERVAL_S, self._cost_s / _AUTO_SHARE_OF_TIME)
+        return every_s or math.inf
+
     def note_step(self) -> None:
         every_steps = self._storage.settings.every_steps
-        every_s = self._storage.settings.every_s
         self._owed |= bool(every_steps and self._state.position.steps % every_steps == 0)
-        self._owed |= bool(every_s and time.monotonic() - self._saved_at >= every_s and not self._writer.is_busy)
+        self._owed |= time.monotonic() - self._saved_at >= self._interval_s and not self._writer.is_busy
         self._keep_up_with_snapshots()
         self._relay()
 
@@ -181,7 +191,10 @@ class Saver:
 
     def _relay(self) -> None:
         while not self._writer.events.empty():
-            self._emit(self._writer.events.get())
+            event = self._writer.events.get()
+            if isinstance(event, events.CheckpointSaved):
+                self._cost_s = event.seconds
+            self._emit(event)
 
     def close(self) -> None:
         self._writer.close()

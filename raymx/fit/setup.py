@@ -7,6 +7,7 @@ from typing import Any
 import mxnet as mx
 
 from raymx.checkpoint.format import PREFIX, Contents
+from raymx.data import identity
 from raymx.data.feeds import Feed, RowFeed
 from raymx.data.source import Schema
 from raymx.data.streams import Stream
@@ -113,6 +114,8 @@ def describe(program: Program, feed: Feed, schedule: Schedule, request: FitReque
         "clip_global_norm": request.clip_global_norm and float(request.clip_global_norm),
         "normalize_by": schedule.normalize_by,
         "sync_batch_norm": bool(program.synchronised_ops),
+        "data": identity.describe(feed) | {"label column": feed.schema.label or "", "fill": str(feed.schema.fill)},
+        "earlier_fits": [],
     }
 
 

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM end a run with a checkpoint of its last committed step. A second one ends it at once."""
+"""Ctrl-C, SIGTERM and SIGHUP end a run with a checkpoint of its last committed step. A second one ends it at once."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _READ_GRACE_S = 1.0
 _users_handlers: dict[int, Any] = {}  # Those that a running fit has replaced.
 _forking = threading.local()
@@ -28,7 +29,7 @@ class Interrupts:
     def deferred(self) -> Iterator[None]:
         """Python gives signals to the main thread only, so on any other this does nothing."""
         is_main = threading.current_thread() is threading.main_thread()
-        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+        handlers = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
         before = {number: each for number, each in handlers.items() if each not in (signal.SIG_IGN, None)}
         outermost = before.keys() - _users_handlers.keys()  # A callback may run another Trainer's fit.
         _users_handlers.update({number: before[number] for number in outermost})
@@ -48,6 +49,10 @@ class Interrupts:
             if self._is_reading:
                 raise _ReadGivenUp
             return
+        if number == signal.SIGHUP:
+            _leave_dead_terminal()
+            if self.received:  # The shell and the kernel each send one.
+                return
         self.is_hard = self.received is not None
         self.received = number
         if self.is_hard:
@@ -83,6 +88,15 @@ class Interrupts:
     def raise_received(self) -> None:
         if self.received:
             raise KeyboardInterrupt if self.received == signal.SIGINT else SystemExit(128 + self.received)
+
+
+def _leave_dead_terminal() -> None:
+    """A print to it would raise, before the checkpoint is written."""
+    for fd in (1, 2):
+        try:
+            os.write(fd, b"")
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
 
 
 def _block_for_fork() -> None:

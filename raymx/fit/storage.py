@@ -1,17 +1,20 @@
 """A fit's checkpoint folder. Storage is used from other threads only, so every wait for it has events and a limit."""
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
+from raymx import events
 from raymx.checkpoint import format
 from raymx.checkpoint.archive import Archive, Found, Read, storage_errors
 from raymx.checkpoint.folder import Folder
 from raymx.errors import CheckpointError
 from raymx.fit.resume import other_order
+from raymx.redaction import without_passwords
 from raymx.report.journal import Journal
 from raymx.settings import Checkpoints
 
@@ -37,6 +40,7 @@ class Storage:
         self.settings = settings
         self.archive: Archive | None = None
         self.journal: Journal | None = None
+        self._shown = without_passwords(os.fspath(settings.path))
         self._report_wait = report_wait
         self._folder: Folder | None = None
         self._is_opened = threading.Event()
@@ -44,7 +48,7 @@ class Storage:
 
     def open(self, read: Read = format.read) -> Found | None:
         """Locks the folder, and reads the checkpoint to resume from, if there is one."""
-        return self._call(lambda: self._open(read), f"storage to open {self.settings.path}")
+        return self._call(lambda: self._open(read), f"storage to open {self._shown}")
 
     def _open(self, read: Read) -> Found | None:
         try:
@@ -57,11 +61,16 @@ class Storage:
         finally:
             self._is_opened.set()
 
+    def tell_of_damage(self, emit: Callable[[events.Event], None]) -> None:
+        """Call it when the journal is listening."""
+        while self.archive and self.archive.damage:
+            emit(events.Notice(step=0, text=self.archive.damage.pop(0), warning="CheckpointWarning"))
+
     def go_back_to_epoch_start(self, found: Found, read: Read) -> Found | None:
         """For a checkpoint in mid-epoch that the data cannot follow. Returns None if the run is to start over."""
         archive = self.archive
         assert archive
-        what = f"storage to read {self.settings.path}"
+        what = f"storage to read {self._shown}"
         if not self._call(lambda: archive.go_back_to_epoch_start(found.manifest["run"]), what):
             raise other_order(archive.folder.show(found.name), "no checkpoint of that epoch's start is left")
         return self._call(lambda: archive.resume_point(read), what)

@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from raymx import events
+from raymx import digests, events
 from raymx.checkpoint import format
 from raymx.checkpoint.archive import Found
+from raymx.data import identity
 from raymx.data.classes import classes_of
 from raymx.data.feeds import Feed
 from raymx.data.source import Schema
@@ -22,7 +23,7 @@ from raymx.fit.live_model import LiveModel
 from raymx.fit.loop import Loop
 from raymx.fit.position import Batches, Position, StreamBatches, open_batches
 from raymx.fit.request import FitRequest, offered
-from raymx.fit.resume import check_resumable, other_order
+from raymx.fit.resume import check_resumable, earlier_fits, moves_rows, other_order
 from raymx.fit.saving import DriverState, Saver
 from raymx.fit.signals import Interrupts
 from raymx.fit.storage import Storage
@@ -37,6 +38,7 @@ from raymx.runtime.job import Job
 from raymx.runtime.waiter import Abandoned
 from raymx.snapshot import Snapshot
 from raymx.splitting.checks import is_mean
+from raymx.tables.scratch import ScratchError
 
 
 class _Validation(NamedTuple):
@@ -86,7 +88,17 @@ class Training:
         return self._validation.feed if self._validation else None
 
     def _describe(self) -> dict[str, Any]:
-        return setup.describe(self.program, self.feed, self._state.schedule, self._request, self._state.seed)
+        state = self._state
+        program = self.program
+        data = self.feed.iterable if isinstance(self.feed, Stream) else self.feed.source
+        held_out = identity.describe(self.eval_feed) if self.eval_feed else {}
+        return setup.describe(program, self.feed, state.schedule, self._request, state.seed) | {
+            "code": digests.of_code(
+                [state.model.net, program.loss, program.custom_ops, state.schedule.optimizer, data]
+            ),
+            "values": self._builder.settings.numbers(but=state.changed),
+            "eval_data": " ".join(held_out.values()) or None,
+        }
 
     def _open(self, X: Any, y: Any, schema: Schema | None, **how: Any) -> Feed:
         request = self._request
@@ -237,6 +249,7 @@ class Training:
         found = storage.open(read)
         assert storage.archive and storage.journal
         self._state.event_bus.add_listener(storage.journal, is_first=True)
+        storage.tell_of_damage(self._state.event_bus.emit)
         while found:
             path = storage.archive.folder.show(found.name)
             notes = self._check_resumable(path, found)
@@ -244,6 +257,7 @@ class Training:
                 self._resume(path, found.manifest["run"], found.snapshot, notes)
                 return
             found = storage.go_back_to_epoch_start(found, read)
+            storage.tell_of_damage(self._state.event_bus.emit)
             self._batches = None
             self._state.event_bus.note(f"the data cannot give the order of {path} again, so that epoch is done anew")
 
@@ -257,8 +271,23 @@ class Training:
         # The run, or an earlier fit of this Trainer, may have changed the layers from what they first were.
         if self._state.changed or self.driver.settings["network"] == found.manifest["run"].get("changed_network"):
             kept["network"] = saved["network"]
-        self.driver = dataclasses.replace(self.driver, settings={**self.driver.settings, **kept})
-        return check_resumable(path, found.manifest, self.driver.settings, self.program.layout.tensors)
+        settings = {**self.driver.settings, **kept}
+        settings["earlier_fits"] = earlier_fits(saved, settings)
+        self.driver = dataclasses.replace(self.driver, settings=settings)
+        assert self._checkpoints
+        notes = check_resumable(
+            path,
+            found.manifest,
+            settings,
+            self.program.layout.tensors,
+            allows_changes=self._checkpoints.allow_changes,
+            is_own=self._state.snapshot is not None and self._state.snapshot.step >= found.snapshot.step,
+        )
+        run = found.manifest["run"]
+        if moves_rows(saved, settings) and run["epoch"] < self._request.num_epoch:
+            run |= {"nbatch": 0, "rows": 0, "data_pass": 0, "pass_batches": 0, "pass_random_state": None}
+            notes.append("so this epoch begins with its first batch")
+        return notes
 
     def _can_data_follow(self, path: str, position: Position, notes: list[str]) -> bool:
         """Whether an iterator gives again the batches that were trained on. It is left just after them."""
@@ -282,6 +311,8 @@ class Training:
         trainer_state = self._state
         rate = self.driver.schedule.chosen
         notes += self.driver.restore(run)
+        if not self.driver.position.nbatch:
+            self.driver.accumulator.clear()
         trainer_state.assigner.keep(run["slices"])
         own_step = trainer_state.snapshot.step if trainer_state.snapshot else -1
         is_generator_past = isinstance(self.feed, Stream) and self.feed.used > self.driver.position.steps
@@ -368,15 +399,19 @@ class Training:
             self._run_loop(loop, coordinator, saver)
         except BaseException:
             is_hard = self.interrupts.is_hard
-            self._keep(coordinator.recovery_log.latest if is_hard else coordinator.salvage())
-            with contextlib.suppress(Exception):
-                if saver and not is_hard:
-                    saver.flush()
-                emit(events.FitEnded(step=coordinator.step, reason="interrupted" if is_hard else "failed"))
+            try:
+                self._keep(coordinator.recovery_log.latest if is_hard else coordinator.salvage())
+            finally:
+                with contextlib.suppress(Exception):
+                    if saver and not is_hard:
+                        saver.flush()
+                    emit(events.FitEnded(step=coordinator.step, reason="interrupted" if is_hard else "failed"))
             raise
-        self._keep(coordinator.recovery_log.latest)
-        if saver:
-            saver.flush()
+        try:
+            self._keep(coordinator.recovery_log.latest)
+        finally:  # The Model's copy of a table may not fit where the checkpoint does.
+            if saver:
+                saver.flush()
         is_finished = self.driver.position.epoch >= self._request.num_epoch
         reason = "interrupted" if self.interrupts.received else "finished" if is_finished else "stopped"
         emit(events.FitEnded(step=coordinator.step, reason=reason))
@@ -386,6 +421,10 @@ class Training:
         try:
             loop.run()
             coordinator.snapshot()
+        except ScratchError:
+            if saver:
+                saver.save_last_snapshot()
+            raise
         except (Abandoned, ClusterError) as error:
             if saver:
                 saver.save_last_snapshot()

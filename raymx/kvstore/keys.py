@@ -34,6 +34,7 @@ class Keys:
         self.forms: dict[m.Key, KeyForm] = {}
         self.unplaced: dict[m.Key, np.ndarray] = {}  # The values of the keys that are in no group.
         self.places: dict[m.Key, tuple[Group, int]] = {}
+        self.residuals: dict[m.Key, np.ndarray] = {}  # What two-bit compression has yet to send.
         self._were_sparse: dict[m.Key, bool] = {}  # For keys that were in a group before a restart.
         self._client = client
         self._store = store
@@ -127,7 +128,7 @@ class Keys:
                 values = [values[0][first_row : first_row + spec.keys[0].shape[0]]]
                 first_row += len(values[0])
             self._serve(spec, values)
-        parts = [RankGroup(self._client, spec) for spec in specs]
+        parts = [RankGroup(self._client, spec, self.residuals) for spec in specs]
         for part in parts:
             part.subscribe()
         return CutTable(self._client, parts) if len(parts) > 1 else parts[0]

@@ -35,7 +35,7 @@ class RankGroup:
     there, so a pull is just a copy from `sources`, and neither call waits.
     """
 
-    def __init__(self, client: Client, spec: m.GroupSpec) -> None:
+    def __init__(self, client: Client, spec: m.GroupSpec, residuals: dict[m.Key, np.ndarray]) -> None:
         self.spec = spec
         self.codec = codec_of(spec)
         self.queued_rounds = 0  # Those that the script has asked for.
@@ -53,7 +53,7 @@ class RankGroup:
         self._flat = self._buffers[0] if is_near else np.zeros(layout.gradient_size, layout.gradient_dtype)
         self._outboxes = {key: view(layout.gradient(self._flat, key)) for key in layout.keys("dense")}
         self._values: list[np.ndarray] = []  # The memory of `sources`.
-        self._residuals: dict[int, np.ndarray] = {}
+        self._residuals = residuals
         self._pushed: Sequence[int] = ()  # The keys of the last round.
         self._release: gate.Release | None = None  # Ends the wait for the open round.
 
@@ -172,9 +172,10 @@ class RankGroup:
         compressor = self.codec.compressor
         gradient = self._layout.gradient(self._flat, key).reshape(-1)
         if compressor.quantizes:
-            if key not in self._residuals:
-                self._residuals[key] = np.zeros_like(gradient)
-            compressor.quantize(gradient, self._residuals[key])
+            name = self.spec.keys[key].key
+            if name not in self._residuals:
+                self._residuals[name] = np.zeros_like(gradient)
+            compressor.quantize(gradient, self._residuals[name])
         else:
             compressor.decode(compressor.encode(gradient), gradient)
 

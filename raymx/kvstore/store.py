@@ -384,6 +384,7 @@ class RayStore(mx.kv.KVStore):
             "is_function": is_function,
             "version": self._version,
             "compression": self._compression,
+            "residuals": self._keys.residuals,
             "controller": self._controller,
         }
 
@@ -408,6 +409,7 @@ class RayStore(mx.kv.KVStore):
         for key, each in saved.items():
             self._keys.adopt(key, each.value, is_table=each.is_table, is_sparse=each.is_sparse)
         self._compression = settings["compression"]
+        self._keys.residuals.update(settings.get("residuals", {}))
         if controller := settings["controller"]:
             self.set_controller(controller)
         if (updater := settings["updater"]) is not None:

@@ -114,6 +114,15 @@ def data_set_of(loader: Any) -> Any:
     return loader._dataset
 
 
+def arrays_behind(dataset: Any) -> list[Any]:
+    """Those that one of Gluon's data sets holds, before any transform."""
+    parts = [getattr(dataset, name, None) for name in ("_data", "_label", "_dataset")]
+    if isinstance(dataset, mx.gluon.data.ArrayDataset):
+        parts = dataset._data
+    inner = [array for each in parts if isinstance(each, mx.gluon.data.Dataset) for array in arrays_behind(each)]
+    return inner + [each for each in parts if isinstance(each, np.ndarray | mx.nd.NDArray)]
+
+
 def load(loader: Any, batches: Iterable[Any]) -> Iterator[Any]:
     """What a DataLoader gives for these lists of rows. A copy of it would end its workers when it is freed."""
     stand_in = types.SimpleNamespace(**vars(loader) | {"_batch_sampler": batches})

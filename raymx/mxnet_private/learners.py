@@ -89,6 +89,16 @@ def after_steps(note: Callable[[Any], None]) -> None:
     _hook(mx.mod.Module, "update", after)
 
 
+def before_keys_are_made(note: Callable[[], None]) -> None:
+    """`note` hears when a Trainer is about to give its parameters to its store, which it does in its first step."""
+
+    def before(call: Call, trainer: Any) -> None:
+        note()
+        call()
+
+    _hook(mx.gluon.Trainer, "_init_params", before)
+
+
 def on_local_update(note: Callable[[], None]) -> None:
     """`note` hears whenever an optimizer changes weights in this process."""
 

@@ -1,19 +1,19 @@
 """The state of MXNet's objects as named fields, for a script's snapshots. Any other object's are its attributes."""
 
+import collections
 import contextlib
 import functools
-import os
 from collections.abc import Mapping
-from pathlib import Path
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import mxnet as mx
 import numpy as np
 
-from raymx.mxnet_private import internals, iterators, local_stores
+from raymx.mxnet_private import internals, iterators, loaders, local_stores
 
-# How a field's arrays and containers are saved. Large ones of a USUAL field are left out, unless they are new. Those of
-# a SCRATCH field are written before they are read, so their values do not matter. Those of a WHOLE field are all saved.
+# How a field's arrays and containers are saved. Those of a USUAL field are saved if they have changed. Those of a
+# SCRATCH field are written before they are read, so their values do not matter. Those of a WHOLE field are all saved.
 USUAL, SCRATCH, WHOLE = range(3)
 
 _never_made = [  # They are bound to memory or data that a snapshot lacks.
@@ -21,6 +21,7 @@ _never_made = [  # They are bound to memory or data that a snapshot lacks.
     mx.executor.Executor,
     mx.io.DataIter,
     mx.gluon.data.DataLoader,
+    loaders.Pass,
     mx.gluon.SymbolBlock,
     mx.module.executor_group.DataParallelExecutorGroup,
 ]
@@ -35,11 +36,19 @@ class Field(NamedTuple):
     is_computed: bool = False  # Then `value` is a function, which is called only for a snapshot.
 
 
+def _slots_of(kind: type) -> dict[str, Any]:
+    classes = [each for each in kind.__mro__ if "__slots__" in vars(each)]
+    return {
+        name: slot for each in classes for name, slot in vars(each).items() if isinstance(slot, MemberDescriptorType)
+    }
+
+
 def attributes(thing: Any, mode: int = USUAL) -> dict[str, Field]:
-    found = {name: Field(value, mode) for name, value in getattr(thing, "__dict__", {}).items() if type(name) is str}
-    for name in getattr(type(thing), "__slots__", ()):
-        if not name.startswith("__") and hasattr(thing, name):
-            found[name] = Field(getattr(thing, name), mode)
+    own = vars(thing) if type(thing).__dictoffset__ else {}
+    found = {name: Field(value, mode) for name, value in list(own.items()) if type(name) is str}
+    for name, slot in _slots_of(type(thing)).items():
+        with contextlib.suppress(AttributeError):  # It is empty.
+            found[name] = Field(slot.__get__(thing), mode)
     return found
 
 
@@ -47,23 +56,13 @@ def is_same(left: Any, right: Any) -> bool:
     return left is right or (type(left) is type(right) and type(left) in (int, float, str) and left == right)
 
 
-def is_lost_path(saved: Any, now: Any) -> bool:
-    """Whether a saved value names a place on another machine, or in another process's temporary folder."""
-    is_path = type(saved) is type(now) and isinstance(saved, str | Path) and saved != now and os.path.isabs(saved)
-    return (
-        is_path
-        and not os.path.exists(os.path.dirname(saved) if os.path.splitext(saved)[1] else saved)
-        and os.path.isabs(now)
-    )
-
-
 def set_attributes(thing: Any, values: Mapping[str, Any]) -> None:
     """No `__setattr__` of the class is called."""
-    slots = getattr(type(thing), "__slots__", ())
+    slots = _slots_of(type(thing))
     for name, value in values.items():
         if name in slots:
-            object.__setattr__(thing, name, value)
-        elif not is_lost_path(value, vars(thing).get(name)):
+            slots[name].__set__(thing, value)
+        else:
             vars(thing)[name] = value
 
 
@@ -84,10 +83,8 @@ def is_described(kind: type) -> bool:
 
 
 def is_opaque(thing: Any) -> bool:
-    """Data sets, and objects whose state is in C++."""
-    kind = type(thing)
-    is_native = issubclass(kind, mx.recordio.MXRecordIO | mx.module.executor_group.DataParallelExecutorGroup)
-    return is_native or issubclass(kind, mx.gluon.data.Dataset)
+    """Whether its state is in C++."""
+    return issubclass(type(thing), mx.recordio.MXRecordIO | mx.module.executor_group.DataParallelExecutorGroup)
 
 
 def can_make(kind: type) -> bool:
@@ -98,9 +95,24 @@ def never_make(kind: type) -> None:
     _never_made.append(kind)
 
 
+def base_of(kind: type) -> Any:
+    """The built-in class that makes its objects."""
+    bases = (
+        collections.OrderedDict,
+        collections.defaultdict,
+        dict,
+        list,
+        set,
+        tuple,
+        collections.deque,
+        SimpleNamespace,
+    )
+    return next((each for each in bases if issubclass(kind, each)), object)
+
+
 def make(kind: type) -> Any:
     """An empty object, for `fill`."""
-    thing: Any = object.__new__(kind)
+    thing = base_of(kind).__new__(kind)
     if isinstance(thing, mx.kv.KVStore):
         thing.handle = None  # Its finalizer reads that.
     return thing
@@ -170,6 +182,17 @@ def _all_whole(thing: Any, is_new: bool) -> dict[str, Field]:
 @fields.register(mx.gluon.data.DataLoader)
 def _loader_fields(loader: Any, is_new: bool) -> dict[str, Field]:
     return {"_batch_sampler": Field(loader._batch_sampler), "_dataset": Field(loader._dataset)}
+
+
+@fields.register(loaders.Pass)
+def _pass_fields(batches: Any, is_new: bool) -> dict[str, Field]:
+    return {"_iter": Field(batches._iter), "ahead": Field(functools.partial(loaders.ahead_of, batches), WHOLE, True)}
+
+
+@fill.register(loaders.Pass)
+def _fill_pass(batches: Any, values: dict[str, Any]) -> None:
+    if "ahead" in values:
+        loaders.load_ahead(batches, *values["ahead"])
 
 
 @fields.register(mx.gluon.data.BatchSampler)

@@ -3,13 +3,14 @@
 import contextlib
 import logging
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from raymx import events
+from raymx import errors, events, redaction
 
 logger = logging.getLogger("raymx")
 _WARNINGS = (events.MemberLost, events.Waiting, events.StepSkipped, events.CheckpointFailed)
@@ -71,10 +72,14 @@ class EventBus:
                 self._is_training = isinstance(event, events.FitStarted)
             if not isinstance(event, events.Profiled):
                 self.events.append(event)
-            logger.log(self._level(event), "%s", event)
+            logger.log(self._level(event), "%s", redaction.redacted(str(event)))
         self.call(self._listeners, event)
+        if isinstance(event, events.Notice) and event.warning:
+            warnings.warn(event.text, getattr(errors, event.warning), stacklevel=1)
 
     def _level(self, event: events.Event) -> int:
+        if isinstance(event, events.Notice) and event.warning:  # `ray submit` turns Python's warnings off.
+            return logging.WARNING
         is_founder = isinstance(event, events.MemberJoined) and not self._is_training  # FitStarted counts them.
         if not self._verbose or is_founder or isinstance(event, _DETAILS):
             return logging.DEBUG

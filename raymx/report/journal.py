@@ -9,7 +9,7 @@ import threading
 from collections import Counter, deque
 from typing import Any
 
-from raymx import events
+from raymx import events, redaction
 from raymx.checkpoint.archive import JOURNAL, JOURNAL_PARTS, Archive
 from raymx.checkpoint.folder import Folder
 from raymx.errors import InputError
@@ -90,7 +90,9 @@ class Journal:
             self._add_step(event)
         elif not isinstance(event, events.Profiled):
             self._flush_steps()
-            self._record({"event": type(event).__name__, **dataclasses.asdict(event), "text": str(event)})
+            record = {"event": type(event).__name__, **dataclasses.asdict(event), "text": str(event)}
+            texts = {name: redaction.redacted(each) for name, each in record.items() if isinstance(each, str)}
+            self._record(record | texts)
 
     def _add_step(self, event: events.StepDone) -> None:
         steps = self._steps or {

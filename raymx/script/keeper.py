@@ -1,7 +1,6 @@
 """The launcher's side of a script's snapshots: asks for them, holds the last, and checks the steps done again."""
 
 import itertools
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,13 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from raymx import messages as m
-from raymx.errors import InexactResumeWarning
 from raymx.plan.snapshots import snapshot_interval, time_between_losses
 from raymx.snapshot import ScriptSnapshot
 from raymx.wire.packet import Packet, to_frames
 
 LEAST_INTERVAL_S = 1.0
 _SHARE_OF_TIME = 0.03
+_AVOIDED_INTERVALS = 10
 _HANDED_OVER_BYTES_PER_S = 1e9
 Send = Callable[[int, m.Message, Sequence[np.ndarray]], None]
 
@@ -73,8 +72,14 @@ def _is_reached(request: _Request, clocks: Collection[m.Clock]) -> bool:
 class Keeper:
     """It lasts through a run's restarts. A snapshot counts once every rank has reported a step after it."""
 
-    def __init__(self, size: int, now: Callable[[], float], latest: ScriptSnapshot | None) -> None:
+    def __init__(
+        self, size: int, now: Callable[[], float], latest: ScriptSnapshot | None, tell: Callable[[str], None]
+    ) -> None:
         self.latest = latest
+        self._stored = latest
+        self._tell = tell
+        self._avoided: set[str] = set()  # The sites of the loops in which a rank has declined.
+        self._avoided_until = 0.0
         self.loop_seed = latest.loop_seed if latest else None
         self.steps = [marks[-1].step for marks in latest.marks] if latest else [0] * size  # By rank, as last reported.
         self.furthest = sum(self.steps)
@@ -96,7 +101,7 @@ class Keeper:
         self._last_set_clocks: dict[str, int] = {}
         self._wants_halt = False
         self._fingerprints: dict[int, dict[int, m.Fingerprint]] = defaultdict(dict)  # By rank and step.
-        self._differing: set[int] = set()
+        self._has_differed = False
         for rank, each in enumerate(latest.next_steps if latest else ()):
             self._fingerprints[rank] = {each.step: each} if each else {}
 
@@ -113,7 +118,6 @@ class Keeper:
         self._request = None
         self._due_at = None
         self._wants_halt = False
-        self._differing = set()
         self._last_cost_s = 0.0
 
     def note_loss(self) -> None:
@@ -123,6 +127,15 @@ class Keeper:
         """The script has raised, and may well mean to do something else next time."""
         self._fingerprints.clear()
 
+    def start_over(self) -> None:
+        self.latest = None
+        self._fingerprints.clear()
+
+    def logs_of(self, rank: int) -> dict[str, int] | None:
+        if not self.latest:
+            return None
+        return {name: size for mark in self.latest.marks[rank] for name, size in mark.logs.items()}
+
     def enter_loops(self, rank: int, packet: Packet) -> None:
         if self.loop_seed is None:
             self.loop_seed = packet.message.seed
@@ -131,7 +144,8 @@ class Keeper:
         marks = self.latest.marks if self.latest else [[]] * self._size
         names = {name for each in marks[rank] + marks[0] for name in each.blobs}
         blobs = {name: self.latest.blobs[name] for name in names} if self.latest else {}
-        self._send(rank, m.Answer(packet.message.ticket), to_frames((self.loop_seed, marks[rank], marks[0], blobs)))
+        answer = (self.loop_seed, marks[rank], marks[0], blobs, self.latest is self._stored)
+        self._send(rank, m.Answer(packet.message.ticket), to_frames(answer))
 
     def request_halt(self) -> None:
         if not self._wants_halt and self._due_at is not None:
@@ -173,6 +187,9 @@ class Keeper:
         self.is_between_loops = not any(each.is_in_loop for each in clocks)
         if request.ordered_clock is None:
             self._order(request, clocks, running)
+        elif self._avoided and self._now() > self._avoided_until:
+            self._avoided = set()
+            self._ask(running)
         elif not _is_reached(request, clocks) or request.halts != self._wants_halt:
             self._ask(running)
 
@@ -185,7 +202,7 @@ class Keeper:
         request.ordered_set_clocks = self._due_set_clocks(clocks)
         for rank in running:
             own = {name: due for name, due in request.ordered_set_clocks.items() if rank in m.ranks_in(name)}
-            order = m.TakeSnapshot(request.ticket, request.ordered_clock, own, self._interval_s, request.halts)
+            order = m.TakeSnapshot(request.ticket, request.ordered_clock, own, request.halts, sorted(self._avoided))
             self._send(rank, order, ())
 
     def _due_set_clocks(self, clocks: Iterable[m.Clock]) -> dict[str, int]:
@@ -243,6 +260,11 @@ class Keeper:
             return
         elif isinstance(message, m.Clock):
             request.clocks[rank] = message
+        elif isinstance(message, m.Decline):
+            self._avoided.add(message.site)
+            self._avoided_until = self._now() + _AVOIDED_INTERVALS * self._interval_s
+            self._request = None
+            self._due_at = self._now()
         elif isinstance(message, m.Offer):
             request.offers[rank] = message
         else:  # They may lie in one piece of shared memory, all of which the longest-lived would hold.
@@ -254,18 +276,13 @@ class Keeper:
         self.steps[rank] = new.step
         self.furthest = max(self.furthest, sum(self.steps))
         old = self._fingerprints[rank].get(new.step, new)
-        self._fingerprints[rank][new.step] = m.Fingerprint(new.step, new.value, old.watched | new.watched)
-        changed = [name.rstrip("'") for name, value in new.watched.items() if old.watched.get(name, value) != value]
-        if (changed or old.value != new.value) and not self._differing:
-            self._differing.add(rank)
+        self._fingerprints[rank][new.step] = new
+        if old.value != new.value and not self._has_differed:
+            self._has_differed = True
             marks = self.latest.marks[rank] if self.latest else []
-            left_out = dict.fromkeys(name for each in reversed(marks) for name in each.left_out)
-            names = [name for name in left_out if name in changed] + [name for name in left_out if name not in changed]
-            warnings.warn(
-                f"step {new.step} of rank {rank} is not what it was the first time, so this run will not end as an "
-                f"undisturbed one would. Snapshots leave out: {', '.join(names) or 'none of its variables'}. Pass "
-                "what the loop changes as resumable(..., keep=[...]). Other causes are a DataLoader's worker "
-                "processes, a generator of random numbers with no seed, and the clock.",
-                InexactResumeWarning,
-                stacklevel=1,
+            left_out = ", ".join(dict.fromkeys(name for each in reversed(marks) for name in each.left_out))
+            self._tell(
+                f"step {new.step} of rank {rank} has other bits than it had the first time. A GPU's arithmetic does "
+                "not repeat, nor does what follows from the clock, from other threads or from outside the process"
+                + (f", such as through {left_out}" if left_out else "")
             )

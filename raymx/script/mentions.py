@@ -8,13 +8,7 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType
 
 from raymx import loops, sources
-
-
-def code_within(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from code_within(constant)
+from raymx.digests import code_within
 
 
 def _in_code(code: CodeType) -> set[str]:
@@ -29,17 +23,19 @@ def _in_code(code: CodeType) -> set[str]:
 
 def in_script(name: str, texts: Mapping[str, bytes]) -> set[str]:
     """`texts` has the script and the modules beside it, by their paths. Only those that it imports count."""
-    names = set()
+    return {name for code in imported_code(name, texts) for name in _in_code(code)}
+
+
+def imported_code(name: str, texts: Mapping[str, bytes]) -> Iterator[CodeType]:
     unread = dict(texts)
     waiting = [name]
     while waiting:
         if (path := waiting.pop()) in unread:
             with contextlib.suppress(SyntaxError, ValueError):  # The ranks will say so.
                 code = compile(unread.pop(path), path, "exec", dont_inherit=True)
-                names |= _in_code(code)
+                yield code
                 for module in sources.imports_in(code, path.rpartition("/")[0].replace("/", ".")):
                     waiting += [module.replace(".", "/") + end for end in (".py", "/__init__.py")]
-    return names
 
 
 def in_function(function: FunctionType) -> set[str]:

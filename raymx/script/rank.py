@@ -1,5 +1,6 @@
 """A rank's process: its listening thread, its task, and telling the launcher how that ended."""
 
+import atexit
 import contextlib
 import os
 import sys
@@ -13,10 +14,16 @@ from typing import Any
 from raymx import messages as m
 from raymx import shipping
 from raymx.kvstore.client import Client
+from raymx.script.files.entries import Places
 from raymx.script.loop.courier import Courier
-from raymx.script.returns import FileReturns
-from raymx.script.tasks import Call, Script, at_own_exit
+from raymx.script.tasks import Call, Script
 from raymx.wire.packet import to_frames
+
+
+def _at_own_exit(function: Callable[[], None]) -> None:
+    """A forked child inherits exit handlers."""
+    pid = os.getpid()
+    atexit.register(lambda: function() if os.getpid() == pid else None)
 
 
 def listen(client: Client) -> None:
@@ -66,17 +73,16 @@ class _Ending:
         self.tell()
 
 
-def _run_task(client: Client, courier: Courier, open_task: Callable[[], Call | Script], one_device: Any) -> Any:
-    this_rank = import_module("raymx.script.loop.this_rank").ThisRank(client, courier, one_device)
+def _run_task(
+    client: Client, courier: Courier, open_task: Callable[[], Call | Script], places: Places, one_device: Any
+) -> Any:
+    this_rank = import_module("raymx.script.loop.this_rank").ThisRank(client, courier, places, one_device)
     this_rank.install()
     import_module("raymx.script.horovod.alias").install(client)
     task = open_task()
-    if task.prepare() and this_rank.number == 0:
-        returns = FileReturns(client)
-        courier.before_each_offer(returns.send_changes)
-        at_own_exit(lambda: returns.send_last_changes() if this_rank.is_used else None)
+    this_rank.begin(task.words())
     try:
-        result = task()
+        result = task(places)
         this_rank.check_resumed()
         return result
     finally:
@@ -87,17 +93,18 @@ def run_rank(
     client: Client,
     courier: Courier,
     open_task: Callable[[], Call | Script],
+    places: Places,
     one_device_run: Callable[[Client], AbstractContextManager[Any]],
 ) -> None:
     """For the main thread of a process that ends when this returns."""
     import_module("raymx.kvstore.store").install(client)
     ending = _Ending(client)
-    at_own_exit(ending.at_exit)  # After MXNet's own handler, and so run before it.
+    _at_own_exit(ending.at_exit)  # After MXNet's own handler, and so run before it.
     try:
         begin = client.begun.result()
         os.environ.update(begin.environment)
         with one_device_run(client) if begin.options.one_device else contextlib.nullcontext() as one_device:
-            result = _run_task(client, courier, open_task, one_device)
+            result = _run_task(client, courier, open_task, places, one_device)
         if result is not None:
             ending.keep_result(result)
     except SystemExit as raised:

@@ -1,16 +1,16 @@
 """One run of a script, through all its attempts: when to start the ranks again, and when to give up."""
 
 import logging
-import warnings
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from raymx import errors, events
+from raymx import events
 from raymx import messages as m
 from raymx.runtime.generation import Member
 from raymx.runtime.membership import Membership
+from raymx.script.files.server import FileServer
 from raymx.script.keeper import Keeper
 from raymx.script.supervisor import Failure, Supervisor, title_of
 from raymx.snapshot import ScriptSnapshot
@@ -28,7 +28,7 @@ class Launch:
     is_resumable: bool = False  # It is known to be, even before it enters a loop.
     options: m.RankOptions = field(default_factory=m.RankOptions)
     resumes_from: ScriptSnapshot | None = None
-    folder: Path = field(default_factory=Path.cwd)
+    began_ns: int = field(default_factory=time.time_ns)  # Before any resume.
     emit: Callable[[events.Event], None] = lambda event: None
     on_tick: Callable[[ScriptSnapshot | None], None] = lambda latest: None
     wants_stop: Callable[[], object] = lambda: False
@@ -37,7 +37,13 @@ class Launch:
 
 class ScriptRun:
     def __init__(self, membership: Membership, launch: Launch) -> None:
-        self.keeper = Keeper(membership.settings.least, membership.fleet.now, launch.resumes_from)
+        self.keeper = Keeper(
+            membership.settings.least,
+            membership.fleet.now,
+            launch.resumes_from,
+            lambda text: self.warn(m.Warn("", text)),
+        )
+        self._files = FileServer(launch.began_ns)
         self.results: dict[int, Any] = {}
         self.failure: Failure | None = None
         self.is_stopped = False
@@ -73,7 +79,7 @@ class ScriptRun:
                 self._membership.allow_doubling()
             furthest = self.keeper.furthest
             self._move_reason = ""
-            supervisor = Supervisor(self._membership, self.keeper, self, attempt, launch.options, launch.folder)
+            supervisor = Supervisor(self._membership, self.keeper, self, attempt, launch.options, self._files)
             supervisor.run()
             attempt += 1
             self.results = supervisor.results
@@ -118,7 +124,7 @@ class ScriptRun:
     def warn(self, message: m.Warn) -> None:
         if message.text not in self._warned:
             self._warned.add(message.text)
-            warnings.warn(message.text, getattr(errors, message.category), stacklevel=1)
+            self._launch.emit(events.Notice(step=self.step, text=message.text, warning=message.category))
 
     def report_wait(self, what: str, seconds: float) -> None:
         if self.is_resumable:

@@ -6,7 +6,6 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,8 +15,8 @@ from raymx import messages as m
 from raymx.runtime.generation import Generation, Member
 from raymx.runtime.membership import Membership
 from raymx.runtime.waiter import Abandoned, Waiter
-from raymx.script import files
 from raymx.script.deadlock import DeadlockWatch
+from raymx.script.files.server import FileServer
 from raymx.script.keeper import Keeper
 from raymx.script.meetings import Meetings
 from raymx.script.placement import Placement
@@ -67,17 +66,18 @@ class Supervisor:
     """Each worker hosts one rank, whose number is the worker's seat."""
 
     def __init__(
-        self, membership: Membership, keeper: Keeper, run: Run, attempt: int, options: m.RankOptions, folder: Path
+        self, membership: Membership, keeper: Keeper, run: Run, attempt: int, options: m.RankOptions, files: FileServer
     ) -> None:
         self.results: dict[int, Any] = {}  # By rank.
         self.failures: list[Failure] = []
         self.losses: list[tuple[Member, str]] = []  # With the reason. None counts after the script has raised.
         self.is_finished = False
+        self._starts_over = False
         self._membership = membership
         self._keeper = keeper
         self._run = run
         self._options = options
-        self._folder = folder
+        self._files = files
         self._net = membership.net
         self._attempt = attempt
         self._generation = Generation()  # Until all members have started.
@@ -98,10 +98,11 @@ class Supervisor:
             m.Pulse: self._on_pulse,
             m.Place: self._on_place,
             **dict.fromkeys((m.Barrier, m.EnterLoops), self._on_meeting),
-            **dict.fromkeys((m.Clock, m.Offer, m.Blobs, m.Fingerprint), self._on_snapshot),
+            **dict.fromkeys((m.Clock, m.Offer, m.Decline, m.Blobs, m.Fingerprint), self._on_snapshot),
             m.Warn: lambda member, message, packet: run.warn(message),
             m.Happened: lambda member, message, packet: run.pass_on(from_frames(packet.arrays)),
             m.RunOnce: self._on_run_once,
+            m.StartOver: self._on_start_over,
             m.Files: self._on_files,
             m.CountDead: self._on_count_dead,
             m.KeepWhole: lambda member, message, packet: self._tell_ranks(self._running, message),
@@ -119,6 +120,7 @@ class Supervisor:
         membership = self._membership
         membership.load(None, None)
         self._keeper.begin_attempt(self._send_to_rank)
+        self._files.begin_attempt()
         try:
             with contextlib.suppress(Abandoned):
                 self._begin()
@@ -146,6 +148,8 @@ class Supervisor:
     def _is_over(self) -> bool:
         if self.failures:
             return self._is_lost or self._net.listened_s > self._failed_at + _GRACE_S
+        if self._starts_over:
+            return True
         self._keeper.tend([worker.seat for worker in self._running])
         return self._run.should_end_attempt()
 
@@ -237,7 +241,8 @@ class Supervisor:
         servers = [server.peer for server in generation.servers if server.peer]
         node_ids = [each.node_id for each in generation.workers]
         nodes = list(map(node_ids.index, node_ids))
-        begin = m.Begin(generation.number, worker.seat, len(nodes), servers, environment, self._options, nodes)
+        logs = self._keeper.logs_of(worker.seat)
+        begin = m.Begin(generation.number, worker.seat, len(nodes), servers, environment, self._options, nodes, logs)
         self._tell_ranks([worker], begin)
 
     def _on_run_once(self, worker: Member, message: m.RunOnce, packet: Packet) -> None:
@@ -257,14 +262,22 @@ class Supervisor:
     def _on_snapshot(self, worker: Member, message: m.Message, packet: Packet) -> None:
         self._keeper.handle(worker.seat, packet)
 
+    def _on_start_over(self, worker: Member, message: m.StartOver, packet: Packet) -> None:
+        self._starts_over = True
+        self._keeper.start_over()
+        text = f"{self._title(worker)} cannot get back to its snapshot, so the script starts over: {message.reason}"
+        self._run.warn(m.Warn("InexactResumeWarning", text))
+
     def _on_files(self, worker: Member, message: m.Files, packet: Packet) -> None:
-        file = from_frames(packet.arrays)
+        name, *arguments = from_frames(packet.arrays)
+        if worker in self._exit_due:  # Its host is sending its last files.
+            self._exit_due[worker] = (self._net.listened_s + _SLOWEST_EXIT_S, self._exit_due[worker][1])
+        self._failed_at = self._net.listened_s if name == "append" else self._failed_at
         try:
-            files.write(self._folder, file)
+            result = getattr(self._files, name)(worker.seat, *arguments)
         except OSError as error:
-            text = f"rank 0's file {file.name} cannot be written in {self._folder}: {error.strerror}"
-            self._note_failure(Failure(1, "StoreError", text), f"StoreError: {text}")
-        self._answer(packet)
+            result = error
+        self._answer(packet, to_frames(result))
 
     def _on_count_dead(self, worker: Member, message: m.CountDead, packet: Packet) -> None:
         workers = self._generation.workers

@@ -14,12 +14,16 @@ import numpy as np
 from raymx.errors import RaymxError
 
 
+class ScratchError(RaymxError):
+    """The temporary folder has no room for a table."""
+
+
 @contextlib.contextmanager
 def _disk_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RaymxError(
+        raise ScratchError(
             f"cannot keep a large table in {tempfile.gettempdir()}: {error.strerror}. Free some space there, or set "
             "TMPDIR to a folder on a larger disk."
         ) from error

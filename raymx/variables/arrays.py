@@ -1,6 +1,7 @@
 """NumPy's and MXNet's arrays, as bytes that are named by their hash."""
 
 import math
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,9 +14,10 @@ from raymx.mxnet_private import internals
 from raymx.mxnet_private.arrays import to_ndarray
 from raymx.mxnet_private.numpy_mode import NumpyMode
 
-LARGE_BYTES = 1 << 20
 Blobs = dict[str, np.ndarray]  # Bytes, by their hash.
 _SAMPLED_VALUES = 2048
+_CHUNK_BYTES = 1 << 24
+_MOST_READ_BYTES = 1 << 28
 
 
 def is_array(thing: Any) -> bool:
@@ -38,17 +40,47 @@ def add_blob(data: np.ndarray, blobs: Blobs) -> str:
     return name
 
 
+def _mapping_of(array: Any) -> Any:
+    """The memory map of a file that it is a view of, or None."""
+    while isinstance(array, np.ndarray) and getattr(array, "filename", None) is None:
+        array = array.base
+    return array if isinstance(array, np.memmap) else None
+
+
+def _parts_of(array: Any) -> list[np.ndarray]:
+    if isinstance(array, np.ndarray):
+        return [array]
+    if array.stype == "row_sparse":
+        return list(internals.rows_of(array))
+    if array.stype == "csr":
+        matrix = array.asscipy()
+        return [matrix.data, matrix.indices.astype(np.int64), matrix.indptr.astype(np.int64)]
+    return [internals.memory_of(array) if array.size else array.asnumpy()]
+
+
 def checksum(array: Any) -> int:
-    """Of all its values; of a large array, of its ends and of a sample between them."""
-    is_large = nbytes(array) > LARGE_BYTES
-    if isinstance(array, mx.nd.NDArray):
-        if array.stype != "default":
-            return 0 if is_large else xxhash.xxh3_64_intdigest(array.asnumpy().tobytes())
-        array = internals.memory_of(array) if is_large else array.asnumpy()
-    if is_large:
-        stride = max(1, array.size // _SAMPLED_VALUES) | 1
-        array = np.concatenate([array.flat[:_SAMPLED_VALUES], array.flat[::stride], array.flat[-_SAMPLED_VALUES:]])
-    return xxhash.xxh3_64_intdigest(_as_bytes(array).data)
+    """Of all its values. A large file that is mapped is not read: it has changed if it has been written."""
+    mapping = _mapping_of(array)
+    if mapping is not None and (mapping.mode == "r" or (mapping.mode != "c" and array.nbytes > _MOST_READ_BYTES)):
+        if mapping.mode == "r" or not os.path.exists(mapping.filename):
+            return sampled_checksum(array)
+        mapping.flush()  # The next write to any page then moves the file's time.
+        return sampled_checksum(array) ^ os.stat(mapping.filename).st_mtime_ns
+    digest = xxhash.xxh3_64()
+    for part in _parts_of(array):
+        rows = np.atleast_1d(part.T if part.flags.f_contiguous else part)
+        step = max(1, len(rows) * _CHUNK_BYTES // max(1, rows.nbytes))
+        for start in range(0, len(rows), step):
+            digest.update(_as_bytes(rows[start : start + step]).data)
+    return digest.intdigest()
+
+
+def sampled_checksum(array: Any) -> int:
+    """Of its ends, and of some values between them."""
+    values = _parts_of(array)[-1]
+    stride = max(1, values.size // _SAMPLED_VALUES) | 1
+    sample = np.concatenate([values.flat[:_SAMPLED_VALUES], values.flat[::stride], values.flat[-_SAMPLED_VALUES:]])
+    return xxhash.xxh3_64_intdigest(_as_bytes(sample).data)
 
 
 def describe(array: Any) -> dict[str, Any]:
@@ -64,13 +96,8 @@ def save_values(array: Any, blobs: Blobs, *, is_own: bool = False) -> list[str]:
     """A NumPy array that `is_own` will not be changed, and so is not copied."""
     if isinstance(array, np.ndarray):
         parts = [array if is_own else np.array(array, order="C")]
-    elif array.stype == "row_sparse":
-        parts = list(internals.rows_of(array))
-    elif array.stype == "csr":
-        matrix = array.asscipy()
-        parts = [matrix.data, matrix.indices.astype(np.int64), matrix.indptr.astype(np.int64)]
     else:
-        parts = [array.asnumpy()]
+        parts = [array.asnumpy()] if array.stype == "default" else _parts_of(array)
     return [add_blob(_as_bytes(part), blobs) for part in parts]
 
 

@@ -6,10 +6,12 @@ import contextlib
 import enum
 import functools
 import logging
+import os
 import random
 import sys
 import types
-from collections.abc import Collection, Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import mxnet as mx
@@ -18,34 +20,59 @@ import numpy as np
 from raymx import sources
 from raymx.mxnet_private import objects
 from raymx.mxnet_private.objects import Field
-from raymx.variables import arrays
+from raymx.variables import arrays, checksums, definitions, generators, natives, positions, values
 
 LONG_ITEMS = 256  # A container with more may be a data set.
 LONG_TEXT = 4096
 SEQUENCES = (list, collections.deque, set)
-GENERATORS = (np.random.RandomState, np.random.Generator, random.Random)
 _HEAVY_BYTES = 8 << 20  # So may one whose arrays have this much together.
 _TOOLKITS = {"mxnet", "gluoncv", "gluonnlp", "gluonts", "d2l", "sockeye", "horovod"}
 _PLAIN_CLASSES = (argparse.Namespace, types.SimpleNamespace, dict, *SEQUENCES)
 _PLAIN_MAPPINGS = (collections.OrderedDict, collections.defaultdict, collections.Counter)
-_STATELESS = (type, types.ModuleType, types.BuiltinFunctionType, enum.Enum, np.ufunc, str, bytes, tuple)
-_NOT_TRAINING = (logging.Logger, logging.Handler, argparse.ArgumentParser, mx.sym.Symbol, mx.nd.CachedOp)
+_STATELESS = (type, types.ModuleType, types.BuiltinFunctionType, enum.Enum, np.ufunc, str, bytes, tuple, frozenset)
+_NOT_TRAINING = (
+    logging.Logger,
+    logging.Handler,
+    argparse.ArgumentParser,
+    mx.sym.Symbol,
+    mx.nd.CachedOp,
+    weakref.ref,
+    type(os.environ),
+)
+_OF_THE_PROCESS = {"raymx", "ray", "matplotlib", "typing", "__future__"}  # Their objects pickle, but are no state.
+
+
+def _package_of(module: Any) -> str:
+    return str(module).partition(".")[0]
 
 
 class Kinds:
-    """A snapshot looks into the objects of the user's own code, of MXNet and its toolkits, and of `packages`."""
+    """The user's own code, MXNet with its toolkits, and `packages` are *owned*: a restart may use their functions.
+
+    Another package's object is looked into as well, unless it holds something of the process, such as a socket.
+    """
 
     def __init__(self, packages: Collection[str], kept: Collection[Any] = ()) -> None:
         self._packages = (_TOOLKITS | {"__main__", *packages}) - {"raymx"}
         self._stateful = {id(each) for each in kept if hasattr(each, "state_dict")}
-        self._is_ours: dict[str, bool] = {}
+        self._is_owned: dict[str, bool] = {}
+        self._foreign: dict[type, str] = {}
+        self._classes: dict[tuple[str, ...], type | None] = {}
 
-    def _owns(self, module: Any) -> bool:
+    def owns(self, module: Any) -> bool:
         if not isinstance(module, str):
             return False
-        if module not in self._is_ours:
-            self._is_ours[module] = module.partition(".")[0] in self._packages or sources.is_users(module)
-        return self._is_ours[module]
+        if module not in self._is_owned:
+            self._is_owned[module] = _package_of(module) in self._packages or sources.is_users(module)
+        return self._is_owned[module]
+
+    def _is_open(self, kind: type) -> bool:
+        return kind in _PLAIN_CLASSES or objects.is_described(kind) or self.owns(kind.__module__)
+
+    def is_own(self, thing: Any) -> bool:
+        """Whether the script would know its parts by way of it. Those of a data set have other names, if any."""
+        is_foreign = type(thing) in self._foreign or positions.is_generator(thing)
+        return not is_foreign and not issubclass(type(thing), mx.gluon.data.Dataset)
 
     def of(self, thing: Any) -> str:
         kind = type(thing)
@@ -57,7 +84,7 @@ class Kinds:
             return "opaque" if thing is sys.modules or dict.__contains__(thing, "__builtins__") else "mapping"
         if issubclass(kind, SEQUENCES):
             return "sequence"
-        if issubclass(kind, GENERATORS) and kind is not random.SystemRandom:
+        if issubclass(kind, generators.KINDS) and kind is not random.SystemRandom:
             return "generator"
         if kind in (types.MethodType, functools.partial, types.FunctionType):
             return "callable"
@@ -65,10 +92,17 @@ class Kinds:
             return "namespace"
         if kind is types.CellType:
             return "cell"
-        if issubclass(kind, (*_STATELESS, *_NOT_TRAINING)) or objects.is_opaque(thing):
+        if issubclass(kind, (*_STATELESS, *_NOT_TRAINING)) or objects.is_opaque(thing) or positions.has_position(thing):
             return "opaque"
-        is_open = kind in _PLAIN_CLASSES or objects.is_described(kind) or self._owns(kind.__module__)
-        return "object" if is_open else "opaque"
+        if self._is_open(kind):
+            return "object"
+        if natives.tag_of(thing):
+            return "native"
+        if kind not in self._foreign:
+            is_owned = lambda each: self._is_open(type(each))  # noqa: E731
+            is_resource = _package_of(kind.__module__) in _OF_THE_PROCESS or checksums.holds_resource(thing, is_owned)
+            self._foreign[kind] = "opaque" if is_resource else "native" if natives.is_native(kind) else "object"
+        return self._foreign[kind]
 
     def fields(self, thing: Any, kind: str, *, is_new: bool) -> dict[str, Field]:
         """The named parts of a thing. A container's items are not among them."""
@@ -83,32 +117,60 @@ class Kinds:
             return {name: Field(value) for name, value in vars(thing).items() if _is_variable(name, value)}
         if kind == "object":
             return objects.fields(thing, is_new)
-        is_own_container = kind in ("mapping", "sequence") and self._owns(type(thing).__module__)
-        return objects.attributes(thing) if is_own_container else {}
+        if kind in ("mapping", "sequence"):
+            return objects.attributes(thing)
+        return {name: Field(value) for name, value in positions.variables_of(thing).items()}
 
     def _bound_into(self, function: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(function, types.MethodType):
             yield "self", function.__self__
         elif isinstance(function, functools.partial):
             yield from {"func": function.func, "args": function.args, **function.keywords}.items()
-        elif self._owns(function.__module__):
+        elif self.owns(function.__module__):
             yield from zip(function.__code__.co_freevars, function.__closure__ or ())
 
     def name_of(self, definition: Any) -> list[str] | None:
         """The name by which `find` gives this class or function, if there is one."""
-        name = [getattr(definition, "__module__", ""), getattr(definition, "__qualname__", "")]
-        return name if self.find(name) is definition else None
-
-    def find(self, name: list[str]) -> Any:
-        """It imports nothing, and finds only the plain containers, NumPy's dtypes and what is in our packages."""
-        found: Any = sys.modules.get(name[0])
-        for part in str(name[1]).split("."):
-            found = getattr(found, "__dict__", {}).get(part)
-        if not isinstance(found, type | types.FunctionType) or found.__module__ != name[0]:
+        if not hasattr(definition, "__name__") or not self._may_use(definition):
             return None
-        is_plain = found in (*_PLAIN_CLASSES, *_PLAIN_MAPPINGS, int, float, str)
-        is_known = isinstance(found, type) and (issubclass(found, np.generic) or objects.is_described(found))
-        return found if is_plain or is_known or self._owns(name[0]) else None
+        name = definitions.name_of(definition)
+        return name if isinstance(definition, type) or definitions.find_by_name(name) is definition else None
+
+    def find(self, name: list[str], is_known: Callable[[Any], object]) -> Any:
+        """What a script may be given to call: the plain classes, NumPy's, and what is owned."""
+        found = definitions.find(name, is_known)
+        return found if found is not None and self._may_use(found) else None
+
+    def _may_use(self, definition: Any) -> bool:
+        is_plain = any(
+            definition is each for each in (*_PLAIN_CLASSES, *_PLAIN_MAPPINGS, int, float, str, min, max, sum)
+        )
+        module = definitions.name_of(definition)[0]
+        return is_plain or self.owns(module) or _package_of(module) in ("numpy", "math", "_operator")
+
+    def _can_make(self, kind: type) -> bool:
+        """No code of the class runs for that, then or when the object is freed."""
+        if not objects.can_make(kind):
+            return False
+        base = objects.base_of(kind)
+        is_harmless = self._is_open(kind) or not hasattr(kind, "__del__")
+        return issubclass(kind, enum.Enum) or (is_harmless and (base is not object or not natives.is_native(kind)))
+
+    def name_of_class(self, kind: type) -> list[str] | None:
+        """For an object that the loop has made."""
+        return definitions.name_of(kind) if self._can_make(kind) else None
+
+    def find_class(self, name: list[str], is_known: Callable[[Any], object]) -> type | None:
+        key = tuple(name)
+        if key not in self._classes:
+            found = definitions.find(name, is_known)
+            self._classes[key] = found if isinstance(found, type) and self._can_make(found) else None
+        return self._classes[key]
+
+    def is_extension(self, kind: type) -> bool:
+        """Whether it is a class in C of an installed package, whose objects can be given a state."""
+        is_pythons = _package_of(kind.__module__) in sys.stdlib_module_names
+        return not is_pythons and "__setstate__" in vars(kind) and "__dict__" not in dir(kind)
 
 
 def _is_users_namespace(thing: Any) -> bool:
@@ -142,7 +204,11 @@ def is_scalar(thing: Any) -> bool:
     return thing is None or kind in (bool, int, float) or (kind is str and len(thing) <= LONG_TEXT)
 
 
+def is_constant(thing: Any) -> bool:
+    return is_scalar(thing) or type(thing) in (str, tuple, frozenset) or values.is_value(thing)
+
+
 def may_hold_state(thing: Any) -> bool:
     """Whether an object that a snapshot leaves out is worth naming, when a resumed run differs."""
     is_harmless = issubclass(type(thing), (*_STATELESS, *_NOT_TRAINING, types.FunctionType))
-    return not is_harmless and type(thing).__module__ not in ("typing", "__future__")
+    return not is_harmless and _package_of(type(thing).__module__) not in _OF_THE_PROCESS

@@ -4,6 +4,7 @@ import datetime
 import decimal
 import fractions
 import pathlib
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,10 @@ class _Codec(NamedTuple):
     decode: Callable[[Any], Any]
 
 
+def _index(value: Any) -> int | None:
+    return None if value is None else int(value)
+
+
 _CODECS = {
     "numpy": _Codec(
         np.generic,
@@ -30,8 +35,13 @@ _CODECS = {
     "complex": _Codec(complex, str, complex),
     "decimal": _Codec(decimal.Decimal, str, decimal.Decimal),
     "fraction": _Codec(fractions.Fraction, str, fractions.Fraction),
-    "path": _Codec(pathlib.Path, str, pathlib.Path),
+    "slice": _Codec(
+        slice, lambda value: [_index(each) for each in (value.start, value.stop, value.step)], lambda body: slice(*body)
+    ),
+    "pattern": _Codec(re.Pattern, lambda value: [value.pattern, value.flags], lambda body: re.compile(*body)),
     "datetime": _Codec(datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "date": _Codec(datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "time": _Codec(datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
     "timedelta": _Codec(
         datetime.timedelta,
         lambda value: [value.days, value.seconds, value.microseconds],
@@ -41,9 +51,13 @@ _CODECS = {
 _KINDS = tuple(codec.kind for codec in _CODECS.values())
 
 
-def encode(value: Any) -> dict[str, Any] | None:
-    if not issubclass(type(value), _KINDS):
-        return None
+def is_value(thing: Any) -> bool:
+    """A path is one too, though it is saved as a text is."""
+    is_of_bytes = type(thing) is re.Pattern and isinstance(thing.pattern, bytes)
+    return issubclass(type(thing), (*_KINDS, pathlib.PurePath)) and not is_of_bytes
+
+
+def encode(value: Any) -> dict[str, Any]:
     return next({tag: codec.encode(value)} for tag, codec in _CODECS.items() if isinstance(value, codec.kind))
 
 

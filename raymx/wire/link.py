@@ -30,6 +30,7 @@ _LENGTH = struct.Struct("<I")
 _CRASH = b"Fatal Python error: "  # How faulthandler begins. As a length, it would be far past the limit.
 _READ_BYTES = 1 << 15
 _WAKING_BYTES = 1 << 19
+_RECORD_BYTES = 1 << 15  # More than the part of a record that TLS may have read already.
 _MOST_BUFFERS = 512
 _TCP_INFO = struct.Struct("=2xB117xQ16xI80xI")  # Of Linux's tcp_info: retransmits, bytes_acked, notsent_bytes, snd_wnd.
 _OPEN_WINDOW_BYTES = 1 << 15
@@ -168,6 +169,21 @@ class Link:
 
     def receive(self, packets: list[Packet], receive_buffer: ReceiveBuffer | None) -> None:
         """Append the packets that are whole. Raises OSError once the link is closed or speaks nonsense."""
+        self._receive_some(packets, receive_buffer)
+        while self.has_pending:
+            self._receive_some(packets, receive_buffer)
+        if self._unfilled or self._wakes_at > 1:
+            self._wake_less()
+
+    @property
+    def _is_encrypted(self) -> bool:
+        return self.sock is not None and type(self.sock) is not socket.socket
+
+    @property
+    def has_pending(self) -> bool:
+        return self._is_encrypted and self.sock.has_pending  # type: ignore[union-attr]
+
+    def _receive_some(self, packets: list[Packet], receive_buffer: ReceiveBuffer | None) -> None:
         assert self.sock
         try:
             if not self._unfilled:
@@ -184,13 +200,12 @@ class Link:
             pass
         except (msgspec.DecodeError, TypeError, ValueError, IndexError, MemoryError) as error:
             raise BrokenLink(f"it sent a malformed frame ({error})") from error
-        if self._unfilled or self._wakes_at > 1:
-            self._wake_less()
 
     def _wake_less(self) -> None:
         """Amid a large array, sleep until much of it is there: each waking takes a core from a pass."""
         assert self.sock
-        wanted = min(_WAKING_BYTES, sum(map(len, islice(self._unfilled, _MOST_BUFFERS)))) or 1
+        owed = sum(map(len, islice(self._unfilled, _MOST_BUFFERS))) - _RECORD_BYTES * self._is_encrypted
+        wanted = max(1, min(_WAKING_BYTES, owed))
         if wanted != self._wakes_at and not self.side and self.sock.family != socket.AF_UNIX:
             self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wanted)
             self._wakes_at = wanted
@@ -252,7 +267,8 @@ class Link:
         with contextlib.suppress(OSError):
             while self.sock and len(self._inbox) < 4 * _READ_BYTES:
                 self._read()
-        crash = re.search(_CRASH + rb"(.*)\n(?s:.*?Current thread.*?\n +File ([^\n]*))?", self._inbox)
+        written = self.sock.last_bytes() if self._is_encrypted else self._inbox  # type: ignore[union-attr]
+        crash = re.search(_CRASH + rb"(.*)\n(?s:.*?Current thread.*?\n +File ([^\n]*))?", written)
         return crash and f"it crashed: {crash[1].decode()}" + (
             f", at {crash[2].decode(errors='replace')}" if crash[2] else ""
         )

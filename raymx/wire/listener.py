@@ -12,6 +12,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable
+from importlib import import_module
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import answer_challenge, deliver_challenge
 from typing import Any
@@ -50,7 +51,14 @@ class _Handshake:
         return data
 
 
-def dial(peer: Peer, caller: Peer, token: bytes, timeout_s: float, *, side: bool = False) -> socket.socket:
+def _encrypted(sock: socket.socket, token: bytes, *, is_server: bool) -> Any:
+    """A run on one node never imports this."""
+    return import_module("raymx.wire.tls").TlsSocket(sock, token, is_server=is_server)
+
+
+def dial(
+    peer: Peer, caller: Peer, token: bytes, timeout_s: float, *, side: bool = False, encrypt: bool = False
+) -> socket.socket:
     """A blocking connection to `peer`. Raises OSError if there is none to be had."""
     near = peer.node_id == caller.node_id
     sock = socket.socket(socket.AF_UNIX) if near else socket.create_connection((peer.host, peer.port), timeout_s)
@@ -60,6 +68,7 @@ def dial(peer: Peer, caller: Peer, token: bytes, timeout_s: float, *, side: bool
             sock.connect(peer.local)
         else:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sock = _encrypted(sock, token, is_server=False) if encrypt else sock
         handshake: Any = _Handshake(sock)
         answer_challenge(handshake, token)
         deliver_challenge(handshake, token)
@@ -86,8 +95,15 @@ class Listener:
     """Listens on the node's own address and on a Unix socket, and passes on those who know the token."""
 
     def __init__(
-        self, peer: Peer, token: bytes, ports: tuple[int, int] | None, admit: Callable[[socket.socket, str, bool], None]
+        self,
+        peer: Peer,
+        token: bytes,
+        ports: tuple[int, int] | None,
+        admit: Callable[[socket.socket, str, bool], None],
+        *,
+        encrypt: bool = False,
     ) -> None:
+        self._encrypt = encrypt
         self._token = token
         self._admit = admit
         local = f"\0raymx-{secrets.token_hex(8)}"
@@ -124,18 +140,20 @@ class Listener:
 
     def _challenge(self, sock: socket.socket) -> None:
         callee = None
+        opened = sock
         with contextlib.suppress(*_REFUSALS):
             sock.settimeout(HANDSHAKE_S)
             if sock.family != socket.AF_UNIX:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            handshake: Any = _Handshake(sock)
+                opened = _encrypted(sock, self._token, is_server=True) if self._encrypt else sock
+            handshake: Any = _Handshake(opened)
             deliver_challenge(handshake, self._token)
             answer_challenge(handshake, self._token)
             caller, callee, side = handshake.recv_bytes().decode().split()
         with self._lock:
             self._strangers.pop(sock, None)
             if callee == self.peer.name and not self._shut:  # The port may have passed from a dead member to us.
-                self._admit(sock, caller, side == "1")
+                self._admit(opened, caller, side == "1")
             else:
                 sock.close()
 

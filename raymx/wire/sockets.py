@@ -30,6 +30,7 @@ class WireSettings:
     token: bytes = field(repr=False)
     timeout_s: float
     ports: tuple[int, int] | None = None
+    encrypt: bool = True
 
 
 class SocketNetwork:
@@ -52,7 +53,9 @@ class SocketNetwork:
         self._epoll.register(self._bell, select.EPOLLIN)
         self._side: HeartbeatChannel | None = None
         self._checked_at = (time.monotonic(), 0.0)  # On both clocks.
-        self._listener = Listener(peer, settings.token, settings.ports, self._admit) if listen else None
+        self._listener = None
+        if listen:
+            self._listener = Listener(peer, settings.token, settings.ports, self._admit, encrypt=settings.encrypt)
         self.peer = self._listener.peer if self._listener else peer
         _open_networks.add(self)
 
@@ -60,8 +63,8 @@ class SocketNetwork:
         """Connect to the coordinator, and keep sending it `beat()`, unless None, whatever the role is busy with."""
         self.introduce(coordinator)
         patience_s = max(self._settings.timeout_s, HANDSHAKE_S)
-        self._adopt(Link(None, COORDINATOR), dial(coordinator, self.peer, self._settings.token, patience_s))
-        sock = dial(coordinator, self.peer, self._settings.token, patience_s, side=True)
+        self._adopt(Link(None, COORDINATOR), self._connect(coordinator, patience_s))
+        sock = self._connect(coordinator, patience_s, side=True)
         faulthandler.enable(sock.fileno())  # So that the coordinator can say how we crashed.
         self._side = HeartbeatChannel(sock, beat, min(0.5, self._settings.timeout_s / 5))
 
@@ -193,9 +196,12 @@ class SocketNetwork:
     def _admit(self, sock: socket.socket, name: str, side: bool) -> None:
         self.wake(lambda: self._adopt(Link(None, name, side=side), sock))
 
+    def _connect(self, peer: Peer, timeout_s: float, *, side: bool = False) -> socket.socket:
+        return dial(peer, self.peer, self._settings.token, timeout_s, side=side, encrypt=self._settings.encrypt)
+
     def _dial(self, link: Link, peer: Peer) -> None:
         try:
-            sock = dial(peer, self.peer, self._settings.token, self._settings.timeout_s)
+            sock = self._connect(peer, self._settings.timeout_s)
         except OSError as error:
             reason = str(error)
             self.wake(lambda: self._break(link, reason) if self._routes.get(link.name) is link else None)
@@ -211,6 +217,8 @@ class SocketNetwork:
             self._routes.setdefault(link.name, link)
         self._epoll.register(sock, select.EPOLLIN)
         self._flush(link)
+        if link.has_pending:  # It came with the end of the handshake.
+            self._receive(link)
 
     def _tune(self, sock: socket.socket, name: str) -> None:
         if sock.family == socket.AF_UNIX:

@@ -40,7 +40,7 @@ def ray(lab, folder, command, arguments="", code=0):
 
 
 def doctor(lab, code=None):
-    return lab.on(1, "raymx doctor ~/ray_bootstrap_config.yaml", code)
+    return lab.on(1, ". ~/.bashrc; raymx doctor ~/ray_bootstrap_config.yaml", code)
 
 
 def start_job(lab, folder):
@@ -48,7 +48,7 @@ def start_job(lab, folder):
     (folder / "log").write_text("")
     lab.on(
         1,
-        f"cp ~/raymx/tests/hosts/{{job,layers}}.py ~ && (OMP_NUM_THREADS=1 setsid python job.py {folder} > "
+        f". ~/.bashrc; cp {ROOT}/tests/hosts/{{job,layers}}.py ~ && (OMP_NUM_THREADS=1 setsid python job.py {folder} > "
         f"{folder}/log 2>&1 &)",
     )
 

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Literal
 
+import mxnet as mx
 import numpy as np
 
 from raymx import messages as m
@@ -29,6 +30,11 @@ class RankParty:
 
     def close(self) -> None:
         self._is_closed = True
+
+    def await_statistics(self) -> None:
+        """MXNet's engine does not know that a backward pass writes the running ones."""
+        if self._count:
+            mx.nd.waitall()
 
     def is_synchronising(self) -> bool:
         return self._client.shares_steps and not self._is_closed

@@ -22,7 +22,6 @@ class Saved(NamedTuple):
 class Courier:
     def __init__(self, client: Client) -> None:
         self.adopted: list[m.Mark] = []  # This rank's marks in the snapshot that the launcher holds.
-        self.interval_s = 1.0
         self.is_in_loop = False
         self._client = client
         self._prepare: Callable[[], None] = lambda: None
@@ -45,12 +44,12 @@ class Courier:
     def resume_from(self, marks: list[m.Mark]) -> None:
         self.adopted = marks
 
-    def due_request(self) -> m.TakeSnapshot | None:
+    def due_request(self, site: str) -> m.TakeSnapshot | None:
         """Between two iterations: the request that is to be met here, if there is one."""
         if not self._is_decided.is_set() and not self._is_decided.wait(_PROMISE_S):
             self._is_decided.set()
         request = self._request
-        if not request or self._client.clock < request.clock:
+        if not request or self._client.clock < request.clock or site in request.avoids:
             return None
         own = self._client.set_clocks
         return request if all(own.get(name, 0) >= clock for name, clock in request.set_clocks.items()) else None
@@ -67,6 +66,11 @@ class Courier:
             self._request = None
             self._may_go_on.clear()
             self._client.net.wake(send)
+
+    def decline(self, request: m.TakeSnapshot, site: str) -> None:
+        if self._request is request:
+            self._request = None
+            self._client.tell(m.COORDINATOR, m.Decline(request.ticket, site))
 
     def halt(self) -> None:
         """Until the launcher ends this process, or asks for another snapshot."""
@@ -93,7 +97,6 @@ class Courier:
         self._may_go_on.set()
 
     def _on_take(self, message: m.TakeSnapshot) -> None:
-        self.interval_s = message.interval_s
         self._request = message
         self._is_decided.set()
 

@@ -1,7 +1,7 @@
 """A cheap hash of what each step has computed, to compare a step that is done again with its first time."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -15,7 +15,6 @@ from raymx.variables import arrays
 
 _MOST_VALUES = 1 << 14  # Of an array that is copied.
 _MOST_VARIABLES = 6
-_MOST_WATCHED = 32
 
 
 class Fingerprints:
@@ -29,22 +28,16 @@ class Fingerprints:
         self._stepped: dict[Any, None] = {}
         self._samples: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()  # Places, by learner.
         self._before: dict[str, Any] = {}
-        self._watched: dict[str, Any] = {}
         self._unsent: tuple[int, list[Any]] | None = None
 
     def note_step(self, owner: Any) -> None:
         self._stepped[owner] = None
 
-    def watch(self, found: Iterable[tuple[str, Any]]) -> None:
-        """Adds arrays, by their paths, to the next thorough fingerprint. A snapshot may follow a jump at once."""
-        self._watched |= {path: array for path, array in found if arrays.is_array(array)}
-
     def begin_iteration(self, variables: Mapping[str, Any]) -> None:
         self._stepped = {}
         self._before = {name: each for name, each in variables.items() if _is_small(each)}
 
-    def end_step(self, step: int, variables: Mapping[str, Any], *, is_thorough: bool) -> None:
-        """One that `is_thorough` is sent at once, and covers the arrays that the loop changes in place."""
+    def end_step(self, step: int, variables: Mapping[str, Any], *, is_awaited: bool) -> None:
         self.flush()
         bound = [
             each for name, each in sorted(variables.items()) if _is_small(each) and each is not self._before.get(name)
@@ -54,10 +47,8 @@ class Fingerprints:
             values += [each for owner in self._stepped for each in self._weights(owner)]
         # Numbers and NumPy's arrays may be timings, so they count only for a loop that has nothing else.
         self._unsent = (step, values or [np.array(each) for each in _smallest(bound)])
-        if is_thorough:
-            watched = sorted(self._watched.items(), key=lambda each: (-arrays.nbytes(each[1]), each[0]))
-            self.flush({path: arrays.checksum(array) for path, array in watched[:_MOST_WATCHED]})
-            self._watched = {}
+        if is_awaited:
+            self.flush()
 
     def _weights(self, owner: Any) -> list[Any]:
         weights = trained_arrays(owner)
@@ -67,7 +58,7 @@ class Fingerprints:
         values = [weights[place] for place in self._samples[owner] if place < len(weights)]
         return [each.copy() if each.size <= _MOST_VALUES else each.sum() for each in values]
 
-    def flush(self, watched: dict[str, int] | None = None) -> None:
+    def flush(self) -> None:
         if self._unsent:
             step, values = self._unsent
             self._unsent = None
@@ -75,7 +66,7 @@ class Fingerprints:
             is_async = any("async" in store.type for store in self._client.stores.values())  # It never repeats.
             for each in () if is_async else values:
                 digest.update((each if isinstance(each, np.ndarray) else each.asnumpy()).tobytes())
-            self._client.tell(m.COORDINATOR, m.Fingerprint(step, digest.intdigest(), {} if is_async else watched or {}))
+            self._client.tell(m.COORDINATOR, m.Fingerprint(step, digest.intdigest()))
 
 
 def _is_small(thing: Any) -> bool:

@@ -1,6 +1,5 @@
 """Reading and writing the variables of the functions that hold loops."""
 
-import ctypes
 import dis
 import inspect
 import os
@@ -9,6 +8,8 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from raymx import sources
+from raymx.script.loop import liveness
+from raymx.variables import positions
 
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
@@ -54,6 +55,7 @@ class Scopes:
 
     def __init__(self, frames: Sequence[FrameType], main: Mapping[str, Any]) -> None:
         """`main` is the script's own globals, which may hold a callback's state when the loop is a library's."""
+        self._frames = list(dict.fromkeys(frames))
         self._functions = [each for each in dict.fromkeys(frames) if each.f_code.co_flags & inspect.CO_OPTIMIZED]
         modules = [each.f_globals for each in frames if _package_of(each) != "raymx"] + [main]
         self._modules: list[Any] = list({id(each): each for each in modules}.values())
@@ -71,11 +73,21 @@ class Scopes:
             if not name.startswith("__") and (type(value) is not ModuleType or sources.is_users(value.__name__))
         }
 
+    def unread(self) -> set[str]:
+        """The variables that the script will assign before it reads them, by their names in `read`."""
+        found = set()
+        for suffix, variables, function in self._prefixed():
+            at_module_level = (
+                each for each in self._frames if each.f_globals is variables and each not in self._functions
+            )
+            if frame := function or next(at_module_level, None):
+                found |= {name + suffix for name in liveness.unread(frame.f_code, frame.f_lasti)}
+        return found
+
     def write(self, values: Mapping[str, Any]) -> None:
         for suffix, _, frame in (scopes := self._prefixed()):
             own = {name.rstrip("'"): each for name, each in values.items() if name == name.rstrip("'") + suffix}
             if frame:
-                frame.f_locals.update(own)
-                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+                positions.set_variables(frame, own)
             else:
                 scopes[len(suffix)][1].update(own)

@@ -22,6 +22,7 @@ from raymx.variables.baseline import Baseline, Roots
 from raymx.variables.capture import Capture
 from raymx.variables.kinds import Kinds
 from raymx.variables.restore import restore
+from raymx.variables.texts import Texts
 
 objects.fields.register(Wrapper, lambda wrapper, is_new: {"wrapped": Field(wrapper.wrapped)})
 objects.fill.register(Wrapper, lambda wrapper, values: None)
@@ -30,15 +31,29 @@ objects.fill.register(RayStore, lambda store, values: None)
 objects.never_make(Wrapper)
 
 
+class NotRestored(Exception):
+    """A restarted script cannot be made what it was. The message says why."""
+
+
 class Variables:
     """All that a loop and those around it can reach, as it was when the loop was entered."""
 
-    def __init__(self, client: Client, registry: Registry, holders: Sequence[FrameType], kept: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        client: Client,
+        registry: Registry,
+        texts: Texts,
+        holders: Sequence[FrameType],
+        kept: Sequence[Any],
+        outer: "Variables | None",
+    ) -> None:
         self._client = client
         self._registry = registry
+        self._texts = texts
         self._kept = kept
         self._scopes = frames.Scopes(holders, vars(sys.modules["__main__"]))
-        self.baseline = Baseline(self._roots({}), Kinds(frames.packages_of(holders), kept))
+        known_kinds = Kinds(frames.packages_of(holders), kept)
+        self._baseline: Baseline = Baseline(self._roots({}), known_kinds, outer._baseline if outer else None)
 
     def _roots(self, own: Mapping[str, Any]) -> Roots:
         """What no variable reaches may be reached from a library's own state."""
@@ -54,23 +69,23 @@ class Variables:
             {name: Field(value, WHOLE) for name, value in (others | dict(own)).items()},
         ]
 
-    def capture(self, own: Mapping[str, Any]) -> Capture:
-        """`own` has raymx's own state."""
-        return Capture(self._roots(own), self.baseline)
+    def capture(self, own: Mapping[str, Any], looped: Sequence[Any]) -> Capture:
+        """`own` has raymx's own state. The open loops go over the `looped` iterables."""
+        return Capture(self._roots(own), self._baseline, self._texts, self._scopes.unread(), looped)
 
-    def restore(self, mark: m.Mark, blobs: arrays.Blobs) -> dict[str, Any]:
+    def restore(self, mark: m.Mark, blobs: arrays.Blobs, *, takes_new: bool) -> dict[str, Any]:
         """Returns raymx's own state. A store that the script lacks is an empty object until `Stores.restore`."""
-        (variables, _, by_name, own), stuck = restore(mark.variables, blobs, self.baseline)
-        if stuck:
-            text = (
-                f"{', '.join(stuck)} had got further before the loss, and a generator cannot be restored, so this run "
-                "will not end as an undisturbed one would. Keep its position in a variable, or let the loop go over it."
-            )
+        restored = restore(mark.variables, blobs, self._baseline, self._texts, takes_new=takes_new)
+        if restored.lost:
+            raise NotRestored(f"it cannot have {', '.join(dict.fromkeys(restored.lost))} as it was".replace("'", ""))
+        if restored.unmoved:
+            text = f"release 0.1.0 has not stored how far {', '.join(restored.unmoved)} had got, so that begins anew."
             self._client.tell(m.COORDINATOR, m.Warn("InexactResumeWarning", text.replace("'", "")))
-        before = self._scopes.read()
-        self._scopes.write(
-            {name: each for name, each in variables.items() if not objects.is_lost_path(each, before.get(name))}
-        )
+        if restored.overruled:
+            text = f"the snapshot's values hold over those of the set-up: {'; '.join(restored.overruled[:5])}"
+            self._client.tell(m.COORDINATOR, m.Warn("", text))
+        variables, _, by_name, own = restored.variables
+        self._scopes.write(variables)
         for owner in by_name.values():
             if learners.has_optimizer(owner):
                 self._registry.add_learner(owner)

@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from raymx.mxnet_private import iterators
+from raymx.mxnet_private import iterators, loaders
 from raymx.script.loop.wrappers import Wrapper
 
 _PASSING_ON = (enumerate, zip, itertools.islice, tuple)  # They never look at an item. A zip keeps a tuple of iterators.
@@ -39,10 +39,15 @@ def skipping(is_unseen: bool, ranks: int) -> Iterator[None]:
 
 def load_unless_skipped(loader: Any, batches: Iterable[Any], load: Any = iterators.load) -> Iterator[Any]:
     """What a DataLoader gives for these lists of rows."""
+    seeds = loaders.draw_seeds(loader)
     remaining = iter(batches)
-    for rows in remaining:
+    for skipped, rows in enumerate(remaining):
         if not is_skipping():
-            yield from load(loader, itertools.chain([rows], remaining))
+            with loaders.going_on(seeds, skipped):
+                rest = load(loader, itertools.chain([rows], remaining))
+                first = [next(rest)]
+            yield first.pop()
+            yield from rest
             return
         yield None
 

@@ -8,36 +8,41 @@ from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 
-from raymx import loops
+from raymx import loops, redaction
 from raymx import messages as m
 from raymx.errors import InputError
 from raymx.kvstore.client import Client
 from raymx.mxnet_private import iterators, learners, local_stores
 from raymx.network.batch_norm import hooks as batch_norm_hooks
 from raymx.one_device.run import OneDeviceRun
-from raymx.plan.rows import derive_seed
+from raymx.script.files.entries import Places
+from raymx.script.files.use import FileUse
 from raymx.script.loop import fits
 from raymx.script.loop.batch_norm import RankParty
 from raymx.script.loop.courier import Courier
 from raymx.script.loop.frames import site_of
 from raymx.script.loop.registry import Registry
+from raymx.script.loop.seeds import Seeds
 from raymx.script.loop.tracker import Tracker
 from raymx.script.loop.wrappers import wrap
-from raymx.seeding import reseed
+from raymx.variables.texts import Texts
 
 
 class ThisRank:
-    def __init__(self, client: Client, courier: Courier, one_device: OneDeviceRun | None) -> None:
+    def __init__(self, client: Client, courier: Courier, places: Places, one_device: OneDeviceRun | None) -> None:
         begin = client.begun.result()
         self.number = begin.rank
         self.size = begin.size
-        self.is_used = begin.options.fits_are_resumable  # Or `resumable` is.
         self._options = begin.options
         self._home = (os.getpid(), threading.get_ident())
         self._client = client
         self._registry = Registry()
         self._party = RankParty(client)
-        self._tracker = Tracker(client, courier, self._registry, one_device)
+        self._seeds = Seeds(begin.options.seed, begin.rank)
+        self._logs = begin.logs
+        self._files = FileUse(places, begin.rank, is_resuming=begin.logs is not None)
+        self._tracker = Tracker(client, courier, self._registry, self._seeds, self._files, one_device)
+        courier.before_each_offer(self._files.send_changes)
 
     def install(self) -> None:
         """Call it on the script's thread, before the script."""
@@ -48,12 +53,18 @@ class ThisRank:
         learners.after_steps(self._tracker.note_step)
         if self.size > 1:
             batch_norm_hooks.join_on_every_thread(self._party)
+            learners.before_keys_are_made(self._party.await_statistics)
         if self.size > 1 and not self._options.are_independent:
             learners.on_local_update(self._refuse_unless_sharing)
-        # So that a restart repeats a set-up that has no seed. MXNet's generator begins alike in every process.
-        reseed(derive_seed(self._options.seed, "start", self.number), mxnet=False)
+        self._seeds.install()
         if self._options.fits_are_resumable:
             fits.install()
+
+    def begin(self, arguments: Sequence[str]) -> None:
+        """Directly before the script."""
+        places = self._files.places
+        self._tracker.texts = Texts(redaction.secrets_of(arguments), places.to_launcher, places.to_here)
+        self._files.install(self._logs or {})
 
     def _note_learner(self, owner: Any) -> None:
         self._registry.add_learner(owner)
@@ -69,7 +80,6 @@ class ThisRank:
             )
 
     def resumable(self, iterable: Iterable[Any], keep: Sequence[Any], caller: FrameType) -> Iterable[Any]:
-        self.is_used = True
         if (os.getpid(), threading.get_ident()) != self._home:
             return iterable
         return wrap(iterable, partial(self._tracker.iterate, iterable, keep, site_of(caller)), partial(len, iterable))  # type: ignore[arg-type]

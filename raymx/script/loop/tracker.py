@@ -2,6 +2,7 @@
 
 A snapshot is a chain of marks: the ends of earlier loops, the current iteration of each loop around this one, and this
 one's. A restarted script jumps from each to the next, so all the code between them runs on the state that it first had.
+An outer loop's mark may be of an earlier iteration, if no snapshot came since. The quick ones between are run again.
 """
 
 import sys
@@ -11,28 +12,32 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import mxnet as mx
+import numpy as np
 
 from raymx import messages as m
 from raymx.errors import CheckpointError
 from raymx.kvstore.client import Client
 from raymx.kvstore.failures import answers
 from raymx.one_device.run import OneDeviceRun
-from raymx.plan.rows import derive_seed
+from raymx.script.files.use import FileUse
 from raymx.script.loop import consumers, frames, sharding, skipping
 from raymx.script.loop.courier import Courier, Saved
 from raymx.script.loop.fingerprints import Fingerprints
-from raymx.script.loop.marks import Stores, Variables
+from raymx.script.loop.marks import NotRestored, Stores, Variables
 from raymx.script.loop.registry import Registry
+from raymx.script.loop.seeds import Seeds
 from raymx.script.loop.streams import FetchStreams
-from raymx.seeding import numpy_state_hash, reseed, restore_state, save_state
+from raymx.seeding import restore_state, save_state
 from raymx.variables.arrays import Blobs
+from raymx.variables.texts import Texts
 from raymx.wire.packet import from_frames
 
 MOST_FINISHED_LOOPS = 32  # In one iteration, or outside all loops. A snapshot has the whole state for each.
 _MOST_NAMES = 20
+_TIMES_FROM = 1 << 30  # A larger number may be the time of day.
 _END = object()
 
 
@@ -43,13 +48,12 @@ class Iteration:
     name: str = ""
     place: tuple[int, ...] = ()  # Each loop's ordinal and index. Seeds follow from it, and not from lines of code.
     is_reachable: bool = True  # A restart can get to its beginning.
-    start: Saved | None = None  # The mark that leads there. A loop's first iteration needs none.
+    start: Saved | None = None  # The last mark of its loop, which leads there. Without one, the loop's beginning does.
     step: int = 0  # The steps before it.
     loops: int = 0
     sites: Counter[str] = field(default_factory=Counter)
     finished: list[tuple[str, Saved | None]] = field(default_factory=list)  # Each loop's name, and its end's mark.
     last_site: str = ""
-    began: float = field(default_factory=time.monotonic)
 
 
 @dataclass
@@ -63,6 +67,9 @@ class Loop:
     entry_clock: int
     entry_set_clocks: dict[str, int]
     variables: Variables | None  # None if no mark can be taken in it.
+    iterable: Any = None
+    beginning: list[int] | None = None  # See Mark.
+    offers: int = 0  # The rank's, at this loop's last mark.
     index: int = 0
     current: Iteration = field(default_factory=Iteration)
     streams: FetchStreams | None = None  # Like the next, only in a one-device script. See Mark.
@@ -76,7 +83,19 @@ def _fetcher(iterable: Iterable[Any]) -> Callable[[], Any]:
 
 
 class Tracker:
-    def __init__(self, client: Client, courier: Courier, registry: Registry, one_device: OneDeviceRun | None) -> None:
+    def __init__(
+        self,
+        client: Client,
+        courier: Courier,
+        registry: Registry,
+        seeds: Seeds,
+        files: FileUse,
+        one_device: OneDeviceRun | None,
+    ) -> None:
+        self.texts = Texts()
+        self._seeds = seeds
+        self._files = files
+        self._options = client.begun.result().options
         self._client = client
         self._courier = courier
         self._registry = registry
@@ -86,7 +105,9 @@ class Tracker:
         self._stores = Stores(client)
         self._script = Iteration()
         self._open: list[Loop] = []
-        self._seed: int | None = None
+        self._offers = 0  # Counts the snapshots that it has taken part in, and its jumps.
+        self._is_stored = False  # The snapshot that it goes on from is a checkpoint.
+        self._has_told_of_no_loop = False
         self._step = 0
         self._serial = 0
         self._followed_sites: set[str] = set()  # Of the loops that another has come after, within an iteration.
@@ -100,12 +121,21 @@ class Tracker:
     def note_step(self, owner: Any) -> None:
         if self._open:
             self._fingerprints.note_step(owner)
+        elif self._options.has_checkpoint and not self._seeds.first and not self._has_told_of_no_loop:
+            self._has_told_of_no_loop = True
+            text = (
+                "the script trains outside any resumable loop, so there is nothing for a checkpoint to hold. Wrap its "
+                "loops in raymx.resumable(...)."
+            )
+            self._client.tell(m.COORDINATOR, m.Warn("CheckpointWarning", text))
 
     def iterate(self, iterable: Iterable[Any], keep: Sequence[Any], site: str) -> Iterator[Any]:
         loop = self._enter(frames.asking(sys._getframe()), keep, site)
         end = None
         try:
-            fetch = _fetcher(iterable)
+            loop.iterable = iterable
+            iterable = self._as_it_first_was(loop, iterable)
+            fetch = partial(self._fetch, loop, _fetcher(iterable))
             if mark := self._mark_ahead(loop):
                 if not mark.is_end and mark.index:
                     self._skip(loop, iterable, fetch, mark)
@@ -130,6 +160,8 @@ class Tracker:
                 self._end_iteration(loop)
             self._reseed(loop, "end")
             end = self._take_end(loop)
+        except NotRestored as error:
+            self._start_over(loop, str(error))
         finally:
             self._leave(loop, end)
 
@@ -139,7 +171,7 @@ class Tracker:
     # Entering and leaving.
 
     def _enter(self, asking: list[FrameType], keep: Sequence[Any], site: str) -> Loop:
-        if self._seed is None:
+        if self._seeds.first is None:
             self._ask_launcher()
         outer = self._open[-1] if self._open else None
         parent = outer.current if outer else self._script
@@ -152,9 +184,11 @@ class Tracker:
         can_mark = parent.is_reachable and not mx.autograd.is_recording() and self._can_jump(site, asking)
         holders = [*(outer.holders if outer else ()), *reversed(holders)]
         kept = [*(outer.kept if outer else ()), *keep]
-        variables = Variables(self._client, self._registry, holders, kept) if can_mark else None
+        around = outer.variables if outer else None
+        variables = Variables(self._client, self._registry, self.texts, holders, kept, around) if can_mark else None
         clocks = (self._client.clock, self._client.set_clocks)
         self._open.append(Loop(name, site, parent.loops - 1, parent, holders, kept, *clocks, variables))
+        self._open[-1].offers = self._offers
         self._open[-1].streams = FetchStreams({}) if self._one_device else None
         self._courier.set_in_loop(True)
         return self._open[-1]
@@ -171,8 +205,14 @@ class Tracker:
         return not self._fixed_consumers[site] and not any(map(frames.is_comprehension, asking))
 
     def _ask_launcher(self) -> None:
-        (packet,) = answers([self._client.call(m.COORDINATOR, partial(m.EnterLoops, seed=numpy_state_hash()))])
-        self._seed, self._ahead, self._firsts, self._blobs = from_frames(packet.arrays)
+        own_seed, *others = self._seeds.present()
+        (packet,) = answers([self._client.call(m.COORDINATOR, partial(m.EnterLoops, seed=own_seed))])
+        seed, self._ahead, self._firsts, self._blobs, self._is_stored = from_frames(packet.arrays)
+        of_python, of_mxnet = self._ahead[-1].seeds or (seed, seed) if self._ahead else others
+        self._seeds.first = (seed, of_python, of_mxnet)
+        if self._options.has_checkpoint:
+            is_known = self._ahead and not self._options.allows_changes
+            self._files.inputs.end_set_up(self._ahead[-1].inputs if is_known else None)
         self._courier.resume_from(list(self._ahead))
 
     def _is_open(self, loop: Loop) -> bool:
@@ -201,14 +241,10 @@ class Tracker:
     # Iterations.
 
     def _reseed(self, loop: Loop, index: int | str, *, mxnet: bool = True) -> None:
-        assert self._seed is not None
-        seed = derive_seed(self._seed, self._rank, *loop.parent.place, loop.ordinal, index)
-        if not self._one_device or any(each.streams is None for each in self._ahead):
-            reseed(seed, mxnet=mxnet)
-        elif (
-            mxnet and index != 0
-        ):  # MXNet's state cannot be saved. In a first iteration, it follows from what came before.
-            mx.random.seed(seed)
+        """A one-device script's own streams are saved. MXNet's cannot be, but in a first iteration it repeats."""
+        is_saved = self._one_device is not None and not any(each.streams is None for each in self._ahead)
+        place = (*loop.parent.place, loop.ordinal, index)
+        self._seeds.move_to(place, mxnet=mxnet and not (is_saved and index == 0), others=not is_saved)
 
     def _end_iteration(self, loop: Loop) -> None:
         while self._open[-1] is not loop:  # A loop within was left unfinished, and its iterator is still held.
@@ -218,35 +254,36 @@ class Tracker:
         self._give_up_on_marks_in(ended.name)
         if self._step == ended.step:
             self._end_step(loop)
-        # Within quick iterations no snapshot is taken, so they need no mark at their start.
-        is_slow = ended.loops and time.monotonic() - ended.began >= self._courier.interval_s / 2
-        self._begin_iteration(loop, None, wants_mark=bool(is_slow))
+        self._begin_iteration(loop, ended.start, wants_mark=self._offers > loop.offers)
 
     def _end_step(self, loop: Loop) -> None:
         self._step += 1
         if self._ahead:
             return
         request = self._checked
-        is_thorough = bool(request or self._has_resumed)
+        is_awaited = bool(request or self._has_resumed)
         self._checked = None
         self._has_resumed = False
-        self._fingerprints.end_step(self._step, loop.holders[-1].f_locals, is_thorough=is_thorough)
+        self._fingerprints.end_step(self._step, loop.holders[-1].f_locals, is_awaited=is_awaited)
         if request and request.halts:
             self._courier.halt()
 
     def _begin_iteration(self, loop: Loop, start: Saved | None, *, wants_mark: bool = False) -> None:
         can_mark = loop.variables is not None and not self._ahead and not mx.autograd.is_recording()
-        request = self._courier.due_request() if can_mark else None
+        request = self._courier.due_request(loop.site) if can_mark else None
         if can_mark and (request or wants_mark):
             mx.nd.waitall()  # That is the step's own time.
             began = time.monotonic()
-            start = self._take(loop, is_end=False)
-            if request:
-                chain = self._chain(start)
-                self._courier.offer(request, chain, began)
-                self._watch(loop, [each.mark for each in chain])
+            taken = self._take(loop, is_end=False)
+            start = taken or start
+            if request and taken:
+                self._courier.offer(request, self._chain(taken), began)
                 self._checked = request
-        is_reachable = loop.variables is not None and (start is not None or loop.index == 0)
+                self._offers += 1
+            elif request:
+                self._courier.decline(request, loop.site)
+            loop.offers = self._offers
+        is_reachable = loop.variables is not None
         place = (*loop.parent.place, loop.ordinal, loop.index)
         loop.current = Iteration(f"{loop.name}@{loop.index}/", place, is_reachable, start, self._step)
         self._fingerprints.begin_iteration(loop.holders[-1].f_locals)
@@ -260,12 +297,23 @@ class Tracker:
         is_room = len(loop.parent.finished) < MOST_FINISHED_LOOPS
         return self._take(loop, is_end=True) if is_needed and is_room and loop.variables and not self._ahead else None
 
-    def _take(self, loop: Loop, *, is_end: bool) -> Saved:
+    def _take(self, loop: Loop, *, is_end: bool) -> Saved | None:
+        """None if some of the state cannot be saved."""
         assert loop.variables
         own: dict[str, Any] = {"own": (self._client.store_count,), "shares_steps": self._client.shares_steps}
         if self._one_device:
             own |= {"one_device": self._one_device.state(), "streams": save_state()}
-        capture = loop.variables.capture(own)
+        capture = loop.variables.capture(own, [each.iterable for each in self._open])
+        logs, unsaved_files = self._files.logs.sizes()
+        if unsaved := list(dict.fromkeys(capture.unsaved + unsaved_files)):
+            self._warn(
+                f"the loop at {loop.site} carries {', '.join(unsaved[:_MOST_NAMES])} from one iteration to the next, "
+                "which a snapshot cannot hold. So none is taken there for now, and a loss goes back to an earlier one, "
+                "or to the start. Make such an object before the loop or in every iteration, or give it state_dict "
+                "and load_state_dict and pass it as keep."
+            )
+            return None
+        assert self._seeds.first
         stores = "" if self._rank else self._stores.capture(capture.blobs)
         self._serial += 1
         mark = m.Mark(
@@ -282,8 +330,11 @@ class Tracker:
             variables=capture.description,
             stores=stores,
             blobs=list(capture.blobs),
-            watched=capture.changed_in_place,
-            left_out=list(dict.fromkeys(name.replace("'", "") for name in capture.left_out))[:_MOST_NAMES],
+            left_out=list(dict.fromkeys(capture.left_out))[:_MOST_NAMES],
+            seeds=self._seeds.first[1:],
+            beginnings={each.name: each.beginning for each in self._open if each.beginning},
+            logs=logs,
+            inputs=self._files.inputs.digests() if self._options.has_checkpoint else {},
             streams=dict(loop.streams.states) if loop.streams else None,
             on_ranks=loop.on_ranks,
         )
@@ -300,12 +351,42 @@ class Tracker:
                 chain += [end] if end else [Saved(each, {}) for each in earlier]
         return sorted(chain, key=lambda each: each.mark.serial)
 
-    def _watch(self, loop: Loop, marks: Sequence[m.Mark]) -> None:
-        assert loop.variables
-        find = loop.variables.baseline.find
-        self._fingerprints.watch((path, find(path)) for mark in marks for path in mark.watched)
-
     # After a restart.
+
+    def _beginning_ahead(self, loop: Loop) -> list[int] | None:
+        return next((each.beginnings[loop.name] for each in self._ahead if loop.name in each.beginnings), None)
+
+    def _as_it_first_was(self, loop: Loop, iterable: Any) -> Any:
+        """A script that resumes by itself now has a range that begins later."""
+        is_bar = type(iterable).__module__.startswith("tqdm")
+        if type(numbers := iterable.iterable if is_bar else iterable) is not range:
+            return iterable
+        start, stop, step = self._beginning_ahead(loop) or (numbers.start, numbers.stop, numbers.step)
+        loop.beginning = [start, numbers.stop if self._options.allows_changes else stop, step]
+        if is_bar:
+            iterable.iterable = range(*loop.beginning)
+        return iterable if is_bar else range(*loop.beginning)
+
+    def _fetch(self, loop: Loop, fetch: Callable[[], Any]) -> Any:
+        item = fetch()
+        if loop.beginning is None:
+            fields = item if type(item) is tuple else [item]
+            now = [int(each) for each in fields if isinstance(each, int | np.integer) and abs(int(each)) < _TIMES_FROM]
+            loop.beginning = self._beginning_ahead(loop) or now
+            if now and now != loop.beginning and not self._options.allows_changes:
+                raise NotRestored(f"it began with {loop.beginning}, and now begins with {now}")
+        return item
+
+    def _start_over(self, loop: Loop, reason: str) -> NoReturn:
+        if self._is_stored:
+            raise CheckpointError(
+                f"cannot resume the loop at {loop.site}: {reason}. Give it the same data and settings, or start over "
+                "with another checkpoint folder."
+            ) from None
+        self._files.logs.end_restart()
+        self._client.tell(m.COORDINATOR, m.StartOver(f"in the loop at {loop.site}, {reason}"))
+        while True:  # The launcher ends this process.
+            time.sleep(1)
 
     def _mark_ahead(self, loop: Loop) -> m.Mark | None:
         return next((each for each in self._ahead if each.loop == loop.name and loop.variables), None)
@@ -319,17 +400,15 @@ class Tracker:
             with skipping.skipping(is_unseen, ranks if index < rounds else 1):
                 item = streams.fetch_again(index, fetch) if streams else fetch()
             if item is _END:
-                raise CheckpointError(
-                    f"cannot resume the loop at {loop.site}: it had run {mark.index} times, but now ends after "
-                    f"{index}. Give it the same data and settings, or start over with another checkpoint folder."
-                )
+                raise NotRestored(f"it had run {mark.index} times, but now ends after {index}")
         if streams:
             streams.end_replay()
         loop.streams = streams
 
     def _jump(self, loop: Loop, mark: m.Mark) -> Saved:
         assert loop.variables
-        own = loop.variables.restore(mark, self._blobs)
+        own = loop.variables.restore(mark, self._blobs, takes_new=self._options.allows_changes)
+        self._files.logs.restore(mark.logs)
         self._stores.restore(own["stores"], mark, self._firsts, self._blobs)
         self._client.set_counts(mark.clock, mark.set_clocks, own["own"][0])
         if own.get("shares_steps"):
@@ -339,7 +418,8 @@ class Tracker:
         if "streams" in own:
             restore_state(own["streams"])
         loop.on_ranks = mark.on_ranks
-        self._watch(loop, self._courier.adopted)
+        self._offers += 1
+        loop.offers = self._offers
         loop.index = mark.index
         loop.ordinal = mark.ordinal
         loop.entry_clock = mark.entry_clock
@@ -354,11 +434,10 @@ class Tracker:
         """The script has left this iteration or loop, so it will not get to the marks within."""
         if missed := [each for each in self._ahead if each.loop.startswith(name)]:
             site = missed[-1].loop.rpartition("/")[2].rpartition("#")[0]
-            left_out = ", ".join(dict.fromkeys(name for each in self._courier.adopted for name in each.left_out))
             self._warn(
                 f"rank {self._rank} was to resume in the loop at {site}, but the script has not got there this time. "
-                "Let it decide from its variables, and not from the time or the files that it has written. Make "
-                f"loaders and Modules before the loops or in every iteration. Snapshots leave out: {left_out or '-'}."
+                "It goes on from where it is. Let it decide from its variables, and not from the time or the files "
+                "that it has written."
             )
             self._keep_ahead([each for each in self._ahead if each not in missed])
 
@@ -366,4 +445,5 @@ class Tracker:
         self._ahead = marks
         if not marks:
             self._blobs = {}
+            self._files.logs.end_restart()
             self._has_resumed = True
