@@ -29,14 +29,14 @@ def _unreserving(fleet: type, *arguments: object, **options: object) -> object:
     return fleet(*arguments, **options | {"leave_cpus": True})
 
 
-def fit_here(name: str, workers: int, compression: str, path: str) -> None:
+def fit_here(name: str, workers: int, settings: dict, path: str) -> None:
     """On the head. With a `path` it races. Otherwise it says when to read the hosts' counters, which it cannot see."""
 
     def mark(event: raymx.events.Event) -> None:
         if isinstance(event, raymx.events.StepDone) and event.step in (WARM_UP, WARM_UP + NETS[name].steps):
             Path("marks").open("w").close()  # A named pipe.
 
-    store = raymx.Store(compression=compression or None)
+    store = raymx.Store(**settings)
     if path:  # Several Trainers are up at once, so they are placed by the CPUs but reserve none.
         with mock.patch("raymx.cluster.ray_fleet.RayFleet", partial(_unreserving, RayFleet)):
             return contenders.fit_in_rounds(NETS[name], path, workers=workers, kvstore=store)
@@ -44,8 +44,8 @@ def fit_here(name: str, workers: int, compression: str, path: str) -> None:
         print("ms", time_fit(trainer, NETS[name], callbacks=[mark]).mean_ms)
 
 
-def fit_command(name: str, workers: int, compression: str = "", path: str = "") -> str:
-    arguments = json.dumps([name, workers, compression, path])
+def fit_command(name: str, workers: int, path: str = "", **settings: object) -> str:
+    arguments = json.dumps([name, workers, settings, path])
     return f"PYTHONPATH=$PYTHONPATH:{ROOT} python -m benchmarks.hosts --fit {shlex.quote(arguments)}"
 
 
@@ -90,8 +90,8 @@ def horovod(lab: Lab, name: str, python: str | None) -> list[Setting]:
     return [on_hosts(lab, partial(commands, each), 2, spins=True) for each in contenders.CYCLES_MS if python]
 
 
-def fit(lab: Lab, name: str, compression: str = "") -> list[Setting]:
-    return [on_hosts(lab, lambda path: [(1, f"bash -c {shlex.quote(fit_command(name, 2, compression, path))}")], 1)]
+def fit(lab: Lab, name: str, **settings: object) -> list[Setting]:
+    return [on_hosts(lab, lambda path: [(1, f"bash -c {shlex.quote(fit_command(name, 2, path, **settings))}")], 1)]
 
 
 def compare(python: str | None, minutes: float) -> None:
@@ -102,7 +102,7 @@ def compare(python: str | None, minutes: float) -> None:
         for name in NAMES:
             entered = {
                 "raymx": fit(lab, name),
-                HALVED: fit(lab, name, "fp16"),
+                HALVED: fit(lab, name, compression="fp16"),
                 "MXNet dist_sync": [dist_sync(lab, name, 9091), dist_sync(lab, name, 9092, **unbulked)],
                 "Horovod": horovod(lab, name, python),
                 "Floor": contenders.floor(name),
@@ -157,20 +157,30 @@ def traffic() -> None:
     print_table(["Hosts x workers, wide", "ms a step", "MB through a link", "Over 2 (N - 1) / N models (target)"], rows)
 
 
+def encryption(minutes: float) -> None:
+    with cluster(2, 1) as lab:
+        entered = {"plain": fit(lab, "wide", encrypt=False), "TLS": fit(lab, "wide")}
+        times = race(entered, [("TLS", "plain")], NETS["wide"].round_steps, 60 * minutes)
+    row = ["wide", spread(times["plain"]), spread(times["TLS"]), judged_ratio(times["TLS"], times["plain"], most=1.1)]
+    print_table(["Two hosts, ms a step", "Without TLS", "With it", "Ratio (target), 95% interval"], [row])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--horovod", metavar="PYTHON", help="the interpreter of an environment that has Horovod")
     parser.add_argument("--minutes", type=float, default=10, help="after which a ratio is left less precise")
-    parser.add_argument("--only", choices=["times", "bytes"])
+    parser.add_argument("--only", choices=["times", "bytes", "tls"])
     parser.add_argument("--fit", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.fit:
         return fit_here(*options.fit)
     if needs := lacking():
         sys.exit(needs)
-    if options.only != "bytes":
+    if options.only in (None, "tls"):
+        encryption(options.minutes)
+    if options.only in (None, "times"):
         compare(options.horovod and str(Path(options.horovod).absolute()), options.minutes)
-    if options.only != "times":
+    if options.only in (None, "bytes"):
         traffic()
 
 

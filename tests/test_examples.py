@@ -111,7 +111,9 @@ def test_cluster_files_fit_rays_schema(path):
 
     config = yaml.safe_load((ROOT / path).read_text())
     jsonschema.validate(config, json.loads((resources.files("ray") / "autoscaler/ray-schema.json").read_text()))
-    assert config["auth_mode"] == "token"
+    assert config["auth_mode"] == "token" and "id_" not in config["auth"].get("ssh_private_key", "")
+    assert all((ROOT / each).exists() and each != "." for each in config["file_mounts"].values())
+    assert all("RAY_USE_TLS=1" in " ".join(config[f"{role}_start_ray_commands"]) for role in ("head", "worker"))
 
 
 def test_the_rayjob_is_consistent_with_this_checkout():

@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 from unittest import mock
 
+import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -122,7 +123,7 @@ def test_strangers_are_dropped_and_keep_no_member_out(network, monkeypatch):
     for sock, garbage in zip(noisy, (os.urandom(4096), b"\xff" * 8, b"GET / HTTP/1.0\r\n\r\n")):
         sock.sendall(garbage)
     with pytest.raises(ConnectionError):
-        listener.dial(server.peer, worker.peer, b"another token", 5)
+        listener.dial(server.peer, worker.peer, b"another token", 5, encrypt=True)
     worker.introduce(server.peer)
     worker.send("server-0", m.Snap(1))
     assert [packet.message for packet in received(server, 1, worker)] == [m.Snap(1)]
@@ -137,9 +138,40 @@ def test_strangers_are_dropped_and_keep_no_member_out(network, monkeypatch):
 @pytest.mark.parametrize("frame", [struct.pack("<I", 2**32 - 1), struct.pack("<I", 3) + b"abc"])
 def test_even_a_member_is_cut_off_for_a_malformed_frame(network, frame):
     server = network("server-0")
-    with listener.dial(server.peer, m.Peer("worker-0", "b"), SETTINGS.token, 5) as sock:
+    with contextlib.closing(
+        listener.dial(server.peer, m.Peer("worker-0", "b"), SETTINGS.token, 5, encrypt=True)
+    ) as sock:
         sock.sendall(frame)
         assert isinstance(received(server, 1)[0].message, m.Closed)
+
+
+@pytest.mark.parametrize("encrypt", [True, False])
+def test_arrays_between_nodes_are_legible_only_without_tls(network, encrypt):
+    """A relay of our own stands between the two, as a tap would."""
+
+    def pass_on(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                tapped.extend(data)
+                target.sendall(data)
+
+    def relay():
+        near = tap.accept()[0]
+        far = socket.create_connection((server.peer.host, server.peer.port))
+        threading.Thread(target=pass_on, args=(far, near), daemon=True).start()
+        pass_on(near, far)
+
+    settings = WireSettings(b"token", 5, encrypt=encrypt)
+    server = network("server-0", settings=settings)
+    tapped = bytearray()
+    values = np.random.RandomState(0).rand(300_000)
+    with socket.create_server(("127.0.0.1", 0)) as tap:
+        threading.Thread(target=relay, daemon=True).start()
+        worker = network("worker-0", "b", settings=settings)
+        worker.introduce(msgspec.structs.replace(server.peer, port=tap.getsockname()[1]))
+        worker.send("server-0", m.Snap(1), [values])
+        assert (received(server, 1, worker)[0].arrays[0] == values).all()
+    assert len(tapped) > values.nbytes and (values[1000:1004].tobytes() in tapped) != encrypt
 
 
 def test_listeners_keep_to_their_address_and_port_range(network):

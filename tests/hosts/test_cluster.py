@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 
+import numpy as np
 import pytest
 import yaml
 
@@ -105,10 +106,60 @@ def test_ray_up_through_a_power_cut_a_cut_link_a_partition_and_the_heads_death(l
     lab.on(1, "mkdir own && cp raymx/examples/dist_gluon.py own && echo 'import dist_gluon' > own/main.py")
     (tmp_path / "stop").touch()
     assert eventually(lambda: re.search("SAME BITS (.*)\n", (tmp_path / "log").read_text()), 120)[1] == "True"
-    assert len(re.findall(r"\[[01]\] accuracy 0\.[89]", lab.on(1, "raymx launch -n 2 own/main.py"))) == 2
+    assert len(re.findall(r"\[[01]\] accuracy 0\.[89]", lab.on(1, ". ~/.bashrc; raymx launch -n 2 own/main.py"))) == 2
     lab.run("host_up 3")
     ray(lab, tmp_path, "down -y")
     assert "gcs_server" not in lab.on(1, "ps -e")
+
+
+TAP = """
+import socket, sys
+tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))
+tap.setsockopt(socket.SOL_SOCKET, 33, 1 << 28)  # SO_RCVBUFFORCE.
+tap.bind(("v2", 0))
+with open(sys.argv[1], "wb", buffering=0) as file:
+    while True:
+        file.write(tap.recv(1 << 17))
+"""
+TAPPED = """
+import sys, mxnet as mx, numpy as np, raymx
+net = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=64, name="out"), name="softmax")
+X = np.random.RandomState(0).rand(4096, 64).astype("float32")
+store = raymx.Store(encrypt=sys.argv[2] == "True")
+with raymx.Trainer(net, workers=2, kvstore=store, optimizer_params={"learning_rate": 1e-30}) as trainer:
+    trainer.fit(X, np.zeros(4096), num_epoch=1, batch_size=512)  # These rows go through Ray.
+    model = trainer.fit(mx.io.NDArrayIter(X + 1, np.zeros(4096), 512), num_epoch=1).model
+    token = np.frombuffer(trainer._membership.fleet._wire.token, np.uint8)
+np.savez(sys.argv[1], rows=X, batches=X + 1, weights=model.arg_params["out_weight"].asnumpy(), token=token[None])
+"""
+WRITING = """
+import os, raymx
+assert open("rows.csv").read() == "1,2\\n" and (raymx.rank() == 0 or not any(each[0] == "." for each in os.listdir()))
+open(f"result-{raymx.rank()}", "w").write(os.getcwd())
+"""
+
+
+def test_a_tap_sees_no_row_weight_or_token_and_only_opened_files_travel(lab, tmp_path):
+    def legible(encrypt):
+        lab.run(f"(python {tmp_path}/tap.py {tmp_path}/capture >/dev/null 2>&1 & echo $! > {tmp_path}/pid)")
+        lab.on(1, f". ~/.bashrc; OMP_NUM_THREADS=1 timeout 120 python {tmp_path}/job.py {tmp_path}/sent.npz {encrypt}")
+        lab.run(f"kill $(cat {tmp_path}/pid)")
+        capture = (tmp_path / "capture").read_bytes()
+        assert len(capture) > 1 << 20 and lab.on(1, "cat ~/.ray/auth_token").strip().encode() not in capture
+        sent = np.load(tmp_path / "sent.npz")
+        return {name for name in sent if any(row[:32].tobytes() in capture for row in sent[name][-200:])}
+
+    for name, text in {"tap.py": TAP, "job.py": TAPPED, "writing.py": WRITING}.items():
+        (tmp_path / name).write_text(text)
+    ray_up(lab, tmp_path, [1, 2])
+    assert not legible(True)
+    assert legible(False) == {"batches", "weights"}
+
+    lab.on(1, f"mkdir own && cp {tmp_path}/writing.py own && echo 1,2 > own/rows.csv && echo KEY=1 > own/.env")
+    lab.on(1, ". ~/.bashrc; cd own && raymx launch -n 2 writing.py")
+    copy = lab.on(1, "cat own/result-1").strip()
+    assert "raymx-copy" in copy and "raymx-copy" not in lab.on(1, "cat own/result-0")
+    eventually(lambda: not lab.on(2, f"ls -d {copy} 2>/dev/null", None).strip())
 
 
 SCALING = """
