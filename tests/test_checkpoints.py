@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import raymx
-from raymx import events
-from raymx.checkpoint.archive import CheckpointWarning, newest
+from raymx import CheckpointWarning, events
+from raymx.checkpoint.archive import newest
 from raymx.checkpoint.folder import Folder
 from tests.support import ROOT, eventually, nets
 from tests.support.nets import at_step, local, of_kind
@@ -222,7 +222,7 @@ for fatal in range(1000):
 """
 
 
-@pytest.mark.filterwarnings("ignore::raymx.checkpoint.archive.CheckpointWarning")
+@pytest.mark.filterwarnings("ignore::raymx.CheckpointWarning")
 def test_the_writer_is_killed_at_every_file_operation(tmp_path, calm):
     environment = os.environ | {"MXNET_ENGINE_TYPE": "NaiveEngine"}  # It has no threads for a fork to lose.
     kills = int(

@@ -51,7 +51,8 @@ def test_the_public_interface_is_as_pinned():
 
 def test_all_that_a_release_had_is_still_there():
     released = (ROOT / "tests/fixtures/release-0.1.0/public.txt").read_text().splitlines()
-    assert set(released) - set(interface()) == set()
+    upgraded = {"raymx.Checkpoints(*: every_s=None)"}  # CHANGELOG.md has the step.
+    assert set(released) - set(interface()) == upgraded
 
 
 @pytest.mark.parametrize("order", ["mxnet, raymx", "raymx, mxnet"])

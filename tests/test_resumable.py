@@ -2,7 +2,6 @@
 
 import os
 import random
-import re
 import signal
 import time
 import warnings
@@ -111,13 +110,12 @@ class TestOnOneRay:
         assert faults.visits("train", 1) == 1
 
     @slow
-    @pytest.mark.parametrize(("hidden", "name"), [("a generator", "stream"), ("an array", "memory")])
-    def test_state_that_a_snapshot_leaves_out_is_named(self, tmp_path, hidden, name):
-        with pytest.warns(raymx.InexactResumeWarning) as caught:
-            raymx.run(counting, workers=1, args=[Faults(tmp_path, ("rank", 0, 30), pause_s=0.04), hidden])
-        texts = "\n".join(str(each.message) for each in caught)
-        assert re.search(rf"step \d+ of rank 0 is not .* leave out: .*{name}", texts)
-        assert ("stream had got further" in texts) == (hidden == "a generator")
+    @pytest.mark.parametrize("hidden", ["a generator", "an array"])
+    def test_state_that_is_not_kept_by_name_comes_back(self, tmp_path, hidden):
+        (calm,) = raymx.run(counting, workers=1, args=[Faults(tmp_path / "calm"), hidden])
+        faults = Faults(tmp_path / "stormy", ("rank", 0, 30), pause_s=0.06)
+        assert_same_bits(raymx.run(counting, workers=1, args=[faults, hidden])[0], calm)
+        assert faults.have_all_fired and faults.visits(0) == 1
 
     @slow
     def test_an_enumerate_around_the_loop_goes_on_counting_and_a_zip_is_pointed_out(self, tmp_path):

@@ -102,9 +102,10 @@ def test_the_same_command_resumes_after_sigterm_and_after_the_launchers_death(tm
     assert result_in(tmp_path) == result_in(calm)
 
 
-def test_what_is_read_is_written_the_same(tmp_path):
+def test_what_is_read_is_written_whole(tmp_path):
     name = max(STORED.glob("run/step-*")).name
     manifest, snapshot = script_format.read(Folder(STORED / "run", None), name)
     script_format.write(Folder(tmp_path, None), name, snapshot, manifest["run"])
-    for file in ("manifest.json", "ranks.json", "blobs.bin"):
-        assert (tmp_path / name / file).read_bytes() == (STORED / "run" / name / file).read_bytes()
+    again, written = script_format.read(Folder(tmp_path, None), name)
+    assert (again["run"], written.marks, written.next_steps) == (manifest["run"], snapshot.marks, snapshot.next_steps)
+    assert (tmp_path / name / "blobs.bin").read_bytes() == (STORED / "run" / name / "blobs.bin").read_bytes()

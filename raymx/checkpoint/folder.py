@@ -121,7 +121,7 @@ class Folder:
             if not self._has_directories:
                 return self._fs.open(path, "wb")
         self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
-        return self._fs.open(path, "wb")
+        return open(path, "wb") if self.is_local else self._fs.open(path, "wb")
 
     def append(self, data: bytes, name: str) -> None:
         """On a disk only."""

@@ -85,7 +85,7 @@ class Fetcher:
     def _before_listing(self, folder: str, frame: Any) -> None:
         """Libraries look for plug-ins beside the script and above it. There, only the script's own listings count."""
         pattern = "*"
-        while frame.f_back and (module := str(frame.f_globals.get("__name__"))) in _LISTERS:
+        while (module := str(frame.f_globals.get("__name__"))) in _LISTERS and frame.f_back:
             pattern = frame.f_locals["pattern"] if frame.f_code.co_name == "_glob1" else pattern
             frame = frame.f_back
         if not folder or module.startswith(("raymx", "importlib", "_frozen_importlib")):
