@@ -180,8 +180,8 @@ def test_no_flipped_bit_in_a_manifests_first_fields_goes_unnoticed(tmp_path):
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
     run(tmp_path, num_epoch=2)
-    (tmp_path / "step-000008/manifest.json").write_text('{"format": 4}')
-    with pytest.raises(raymx.CheckpointError, match="format version 4.*Upgrade"):
+    (tmp_path / "step-000008/manifest.json").write_text('{"format": 5}')
+    with pytest.raises(raymx.CheckpointError, match="format version 5.*Upgrade"):
         run(tmp_path)
 
 

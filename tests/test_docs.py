@@ -15,6 +15,11 @@ def code_of(page):
     return "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
 
 
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path):
@@ -29,5 +34,8 @@ def test_the_code_runs(page, tmp_path):
 def test_links_and_named_tests_exist(page):
     text = page.read_text()
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    assert [link for link in re.findall(r"\]\(([^)#:]+)[)#]", text) if not (page.parent / link).exists()] == []
+    for name, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors_of(target), f"{name}#{anchor}"
     assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in tests] == []

@@ -492,6 +492,23 @@ def test_a_block_trains_on_after_inference_and_with_a_copy_and_a_trainer_that_th
     assert second.teacher(rows).asnumpy().tolist() == first.teacher(rows).asnumpy().tolist()
 
 
+def test_a_symbol_that_the_loop_has_made_comes_back_and_a_blocks_trace_is_not_needed():
+    def set_up():
+        net = mx.gluon.nn.Dense(2, in_units=3)
+        net.initialize()
+        net.hybridize()
+        return {"net": net, "symbols": []}
+
+    def change(script):
+        script.net(mx.nd.ones((1, 3)))
+        script.symbols.append(mx.sym.var("data") * 3)
+
+    first, second, capture = restarted(set_up, change)
+    assert capture.unsaved == []
+    assert second.symbols[0].eval(data=mx.nd.ones(1))[0].asscalar() == 3
+    assert (second.net(mx.nd.ones((1, 3))) == first.net(mx.nd.ones((1, 3)))).asnumpy().all()
+
+
 def test_weights_that_the_script_updates_by_itself():
     def set_up():
         weight = mx.nd.ones(300_000)

@@ -133,7 +133,7 @@ def _block_fields(block: Any, is_new: bool) -> dict[str, Field]:
         found.pop(name, None)
     found |= {name: Field(getattr(block, name), WHOLE) for name in ("_children", "_reg_params")}
     graph = getattr(block, "_cached_graph", ())
-    return found | {"graph": Field(graph[1] if graph else None)}
+    return found | {"graph": Field(graph[1] if graph else None, SCRATCH)}
 
 
 @fill.register(mx.gluon.Block)

@@ -206,6 +206,10 @@ class Capture:
             node["text"] = self._add_text(thing)
         elif kind is bytes:
             node["bytes"] = arrays.add_blob(np.frombuffer(thing, np.uint8), self.blobs)
+        elif issubclass(kind, mx.sym.Symbol):
+            if self._modes[number] != SCRATCH:
+                node["symbol"] = self._add_text(thing.tojson(remove_amp_cast=False))
+                node["is_np"] = kind is not mx.sym.Symbol
         elif issubclass(kind, enum.Enum):
             node["class"] = definitions.name_of(kind)
             node["member"] = thing.name

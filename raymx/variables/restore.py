@@ -247,6 +247,9 @@ class _Restorer:
             return bytes(self._blobs[node["text"]]).decode(errors="surrogatepass")
         if "bytes" in node:
             return bytes(self._blobs[node["bytes"]])
+        if "symbol" in node:
+            symbol = mx.sym.load_json(bytes(self._blobs[node["symbol"]]).decode())
+            return symbol.as_np_ndarray() if node["is_np"] else symbol
         if "definition" in node:
             return known_kinds.find(node["definition"], self._baseline.own_path_of) or _MISSING
         if node["kind"] == "callable":
