@@ -26,7 +26,7 @@ CYCLES_MS = ("0.5", "5")
 class _RoundsOfFit:
     """Holds `fit` up between rounds. The run's clock stands still then, so that snapshots keep their share.
 
-    It hears events as the journal does. Unlike a callback, it may hear of steps after later ones have run.
+    It hears events as the journal does, so the run does not look for what a callback might have changed.
     """
 
     def __init__(self, trainer: raymx.Trainer, path: str, timed: list[StepDone]) -> None:

@@ -16,7 +16,7 @@ import raymx
 from benchmarks import figures
 from benchmarks.nets import NETS, WARM_UP
 from benchmarks.timing import judged, print_table, spread, trainer_for
-from raymx import messages as m
+from raymx import protocol as m
 from raymx.cluster.local import LocalFleet
 from raymx.plan.membership import Node
 from raymx.wire.link import Link
@@ -57,7 +57,7 @@ class StandIns:
             if time.monotonic() > beat_at:
                 beat_at = time.monotonic() + 0.5
                 for link in self._links:
-                    self._send(link, m.Beat())
+                    self._send(link, m.Heartbeat())
 
     def _answer(self, link: Link, packet: Packet) -> None:
         match message := packet.message:

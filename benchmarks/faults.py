@@ -11,7 +11,7 @@ import raymx
 from benchmarks.kills import Run, train_through
 from benchmarks.nets import NETS
 from benchmarks.timing import judged, judged_ratio, print_table, time_fit, trainer_for
-from raymx.runtime.recovery_log import RecoveryLog
+from raymx.coordinator.recovery_log import RecoveryLog
 
 NET = NETS["lenet"]
 TIMEOUT_S = 3

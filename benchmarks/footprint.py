@@ -12,7 +12,7 @@ from benchmarks.checkpoints import RESNET_152
 from benchmarks.memory import peak_of, run_mb
 from benchmarks.nets import MOMENTUM, NETS
 from benchmarks.timing import judged, print_table
-from raymx.runtime.recovery_log import RecoveryLog
+from raymx.coordinator.recovery_log import RecoveryLog
 
 WORKERS = 2
 SHAPE = (2, 3, 224, 224)  # Of a slice.

@@ -6,7 +6,7 @@ import numpy as np
 import raymx
 from benchmarks.timing import print_table
 from benchmarks.traffic import bytes_of
-from raymx import messages as m
+from raymx import protocol as m
 
 WORDS = 10_000
 LENGTH = 35

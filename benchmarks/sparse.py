@@ -13,9 +13,9 @@ from benchmarks.nets import Net
 from benchmarks.race import race
 from benchmarks.timing import judged, judged_ratio, print_table, spread, trainer_for
 from benchmarks.traffic import bytes_of
-from raymx import messages as m
+from raymx import protocol as m
 from raymx.cluster.connection import Connection
-from raymx.runtime.recovery_log import RecoveryLog
+from raymx.coordinator.recovery_log import RecoveryLog
 from raymx.wire.packet import Packet
 
 SIZES = (100_000, 1_000_000)  # Of the table, in rows.

@@ -8,6 +8,8 @@ import sys
 
 
 class _Repair:
+    """An import hook that gives NumPy its `bool` back just before MXNet is imported."""
+
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:
         if name == "mxnet":

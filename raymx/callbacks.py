@@ -8,7 +8,6 @@ import json
 import math
 import os
 from collections.abc import Iterable
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -143,7 +142,9 @@ class RayMetrics:
     """Gauges named raymx_*, tagged with `run`, through `ray.util.metrics`. Ray serves them to Prometheus."""
 
     def __init__(self, run: str = "default", *, every_s: float = 1.0) -> None:
-        self._gauges = import_module("raymx.cluster.gauges").Gauges(run)
+        from raymx.cluster.gauges import Gauges
+
+        self._gauges = Gauges(run)
         self._every_s = every_s
         self._set_at = 0.0
         self._lost = 0

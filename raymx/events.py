@@ -14,12 +14,16 @@ _FALLING = re.compile(r"(loss|err|error|mse|mae|entropy|perplexity)\d*$")
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
+    """Something that has happened in a run."""
+
     step: int  # Steps committed so far.
     time: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True, kw_only=True)
 class FitStarted(Event):
+    """Training begins, or goes on from a checkpoint."""
+
     epoch: int
     nbatch: int  # Steps of that epoch that were done before a resume.
     num_epoch: int
@@ -28,11 +32,15 @@ class FitStarted(Event):
     servers: int
 
     def __str__(self) -> str:
+        if not self.workers:
+            return "training in the script's process, until a call needs the workers"
         return f"training on {self.workers} worker(s) and {self.servers} server(s)"
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepDone(Event):
+    """A step has been committed."""
+
     epoch: int
     nbatch: int  # The step's place in its epoch, from 0.
     rows: int
@@ -52,12 +60,16 @@ class StepDone(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class StepSkipped(Event):
+    """A step's gradient was not finite, so the weights stay as they were."""
+
     def __str__(self) -> str:
         return f"step {self.step} was skipped: its gradient is not finite"
 
 
 @dataclass(frozen=True, kw_only=True)
 class EpochDone(Event):
+    """An epoch has ended, with its validation."""
+
     epoch: int
     seconds: float
     rows: int
@@ -72,6 +84,8 @@ class EpochDone(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class MemberEvent(Event):
+    """Something that has happened to a worker or a server."""
+
     member: str
     role: str  # "worker" or "server".
     node_id: str
@@ -85,6 +99,8 @@ class MemberEvent(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class MemberJoined(MemberEvent):
+    """A member has begun to serve."""
+
     seconds: float  # From being asked for to being in service.
 
     def __str__(self) -> str:
@@ -93,7 +109,7 @@ class MemberJoined(MemberEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class MemberLeft(MemberEvent):
-    """It left between two steps, so no work was lost."""
+    """A member has left between two steps, so no work was lost."""
 
     reason: str
 
@@ -103,6 +119,8 @@ class MemberLeft(MemberEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class MemberLost(MemberEvent):
+    """A member has failed, and the run has recovered."""
+
     reason: str
     seconds: float  # From its last sign of life to the run going on.
     replayed: int  # Steps computed again.
@@ -138,6 +156,8 @@ class Notice(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSaved(Event):
+    """A checkpoint is whole in storage."""
+
     path: str
     seconds: float
 
@@ -147,6 +167,8 @@ class CheckpointSaved(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointFailed(Event):
+    """Storage has refused a checkpoint. Training goes on, and the write is tried again."""
+
     reason: str
 
     def __str__(self) -> str:
@@ -155,6 +177,8 @@ class CheckpointFailed(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Profiled(Event):
+    """A worker's trace of one step, from MXNet's profiler."""
+
     member: str
     trace: list[dict[str, Any]]  # MXNet's profiler's events, in Chrome's trace format.
 
@@ -164,6 +188,8 @@ class Profiled(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Resumed(Event):
+    """The run goes on from a checkpoint."""
+
     path: str
     epoch: int
     finished: bool
@@ -180,6 +206,8 @@ class Resumed(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class FitEnded(Event):
+    """The run is over."""
+
     reason: str  # "finished", "stopped", "interrupted" or "failed".
 
     def __str__(self) -> str:

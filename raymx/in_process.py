@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from importlib import import_module
 from typing import Any
 
 from raymx import events
@@ -10,7 +9,7 @@ from raymx.cluster.local import LocalFleet
 from raymx.cluster.one_device import one_device_run
 from raymx.fit.request import functions
 from raymx.report.event_bus import EventBus
-from raymx.runtime.fleet import Fleet
+from raymx.runtime.members import Fleet
 from raymx.settings import Store, Workers
 
 Callback = Callable[[events.Event], Any]
@@ -33,7 +32,9 @@ def parallel(
     def open_fleet() -> Fleet:
         if local_mode:
             return local_mode if isinstance(local_mode, LocalFleet) else LocalFleet()
-        return import_module("raymx.cluster.ray_fleet").RayFleet(settings, store, verbose=verbose, overlaps=False)
+        from raymx.cluster.ray_fleet import RayFleet
+
+        return RayFleet(settings, store, verbose=verbose, overlaps=False)
 
     bus = EventBus(verbose=verbose, around_callbacks=contextlib.nullcontext)
     run = None

@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from raymx import events, shipping
-from raymx import messages as m
-from raymx.cluster.actor_config import OneDeviceSettings, RankTask
-from raymx.cluster.ray_fleet import RayFleet
-from raymx.cluster.script_fleet import ScriptFleet
+from raymx import protocol as m
+from raymx.cluster.member_process import OneDeviceSettings, RankTask
+from raymx.cluster.ray_fleet import RayFleet, ScriptFleet
 from raymx.errors import CheckpointError, ClusterError, DeadNodeError, InputError, WorkerError
-from raymx.fit.script_saving import ScriptSaver, new_run
-from raymx.fit.signals import Interrupts
 from raymx.report.event_bus import EventBus
 from raymx.runtime.membership import Membership
-from raymx.script.restarts import Launch, ScriptRun
-from raymx.script.supervisor import IsForOneDevice
-from raymx.script.tasks import Call, Script
+from raymx.runtime.signals import Interrupts
+from raymx.script.launcher.restarts import Launch, ScriptRun
+from raymx.script.launcher.saving import ScriptSaver, new_run
+from raymx.script.launcher.supervisor import IsForOneDevice
 from raymx.settings import Checkpoints, Store, Workers, check_count
+from raymx.shipping import mentions
+from raymx.shipping.tasks import Call, Script
 
 logger = logging.getLogger("raymx")
 Folder = str | os.PathLike[str] | Checkpoints | None
@@ -33,6 +33,8 @@ _ERRORS = {"DeadNodeError": DeadNodeError, "ClusterError": ClusterError, "Checkp
 
 @dataclass(frozen=True)
 class _Request:
+    """The options of one launch."""
+
     workers: int | tuple[int, int] | Workers
     store: Store
     max_restarts: int
@@ -106,7 +108,10 @@ def run_script(
 def _launch(task: Call | Script, request: _Request) -> ScriptRun:
     check_count("max_restarts", request.max_restarts, 0)
     count = request.settings.count
-    is_one_device = bool(request.data_parallel or isinstance(count, tuple) or "shard" in task.mentioned())
+    mentioned = task.mentioned()
+    # A script that may have ranks may never reach its call of `shard`, so the call itself decides.
+    calls_shard = "shard" in mentioned and (mentions.RANKS not in mentioned or count is None)
+    is_one_device = bool(request.data_parallel or isinstance(count, tuple) or calls_shard)
     if is_one_device and request.independent:
         raise InputError(
             "independent ranks need a fixed number of workers, and neither shard nor data_parallel, which run the "
@@ -197,10 +202,10 @@ def _run_to_its_end(script_run: ScriptRun, saver: ScriptSaver | None, bus: Event
         interrupts.raise_received()
     finally:
         if saver and not interrupts.is_hard:
-            saver.flush(script_run.keeper.latest)
+            saver.flush(script_run.snapshots.latest)
         if reason and (script_run.is_resumable or script_run.is_one_device):
             bus.emit(events.FitEnded(step=script_run.step, reason=reason))
-    if saver and reason == "finished" and script_run.keeper.loop_seed is None:
+    if saver and reason == "finished" and script_run.snapshots.loop_seed is None:
         text = "no checkpoint was written, since the script has entered no resumable loop."
         script_run.warn(m.Warn("CheckpointWarning", text))
 

@@ -54,7 +54,7 @@ def size() -> int:
 
 
 def resumable(iterable: Iterable[T], *, keep: Any = ()) -> Iterable[T]:
-    """Wrap a training loop, and each loop around it. After a loss it goes on from a snapshot of its variables.
+    """Wrap a training loop, and each loop around it. After a failure it goes on from a snapshot of its variables.
 
     `keep` lists state that a snapshot would leave out: large arrays that the loop changes in place, containers of them,
     and objects with `state_dict` and `load_state_dict`.

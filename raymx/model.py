@@ -17,19 +17,18 @@ from raymx.data.feeds import Feed, RowFeed, checked_batches, open_feed
 from raymx.data.ray_data import ending_passes
 from raymx.data.source import Schema
 from raymx.errors import InputError, gist, listing
-from raymx.messages import RowRule
 from raymx.metrics.accumulator import MetricAccumulator, Seen
-from raymx.mxnet_private import internals
+from raymx.mxnet_private import gluon_blocks
 from raymx.mxnet_private.numpy_mode import NumpyMode
 from raymx.mxnet_private.stderr_filter import filtered_stderr
 from raymx.network import net as nets
-from raymx.network.block_net import BlockNet
+from raymx.network.block.net import BlockNet
 from raymx.network.net import Options
 from raymx.network.outputs import concatenate
-from raymx.network.probe import measure_outputs
-from raymx.network.program import Device, Program
-from raymx.network.symbol_net import SymbolNet
+from raymx.network.program import Device, Program, measure_outputs
+from raymx.network.symbol.net import SymbolNet
 from raymx.plan.rows import derive_seed
+from raymx.protocol import RowRule
 from raymx.settings import check_count
 
 _UNIFORM = mx.init.Uniform(0.01)
@@ -240,7 +239,7 @@ class Model:
     def _saved_names(self, symbol: Any, parameters: Sequence[tuple[str, str]]) -> dict[str, str]:
         """Each parameter's key in a .params file. A Block with no symbol gets those of `save_parameters`."""
         if symbol is None:
-            return internals.structural_names(self.net)
+            return gluon_blocks.structural_names(self.net)
         used = set(symbol.list_inputs())
         return {name: f"{kind}:{name}" for kind, name in parameters if name in used}
 

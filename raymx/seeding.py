@@ -17,6 +17,8 @@ generators = threading.RLock()
 
 
 class _ThreadState(threading.local):
+    """The generators' states that this thread has set aside."""
+
     def __init__(self) -> None:
         self.outer_states: list[tuple[Any, Any]] = []  # What each open `seeded` gives back.
 

@@ -8,17 +8,18 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from typing import Any
 
-from raymx import events, sources
+from raymx import events
 from raymx.cluster.local import LocalFleet
+from raymx.coordinator.coordinator import Coordinator
+from raymx.coordinator.work import Job
 from raymx.data.feeds import Feed
 from raymx.data.ray_data import RayDataStream, ending_passes, is_ray_dataset
 from raymx.errors import InputError, RaymxError
 from raymx.fit import setup
 from raymx.fit.evaluation import Evaluation
-from raymx.fit.first_state import check_tables_fit, first_state
+from raymx.fit.job_builder import check_tables_fit, first_state
 from raymx.fit.request import FitRequest, functions, offered
 from raymx.fit.trainer_state import TrainerState
 from raymx.fit.training import Training
@@ -26,13 +27,11 @@ from raymx.metrics.accumulator import MetricAccumulator
 from raymx.model import Model
 from raymx.network.program import Program
 from raymx.optim.schedule import Schedule
-from raymx.runtime.coordinator import Coordinator
-from raymx.runtime.fleet import Fleet
-from raymx.runtime.generation import Generation, Member
-from raymx.runtime.job import Job
+from raymx.runtime.members import Fleet, Generation, Member
 from raymx.runtime.membership import Membership
 from raymx.settings import STORE_MODES, Checkpoints, Store, Workers, check_choice, check_count, check_positive
-from raymx.snapshot import Snapshot
+from raymx.shipping import sources
+from raymx.state.snapshot import Snapshot
 
 Callbacks = Callable[..., Any] | Sequence[Callable[..., Any]] | None
 # Ray forks as it starts, and a fork restarts MXNet's engine. An operator that another thread queues just then is lost.
@@ -41,6 +40,8 @@ _setting_up = threading.RLock()
 
 @dataclass(frozen=True)
 class Result:
+    """What `fit` returns."""
+
     model: Model
     steps: int  # Of this run, those before a resume included.
     events: list[events.Event]  # All but StepDone.
@@ -49,6 +50,8 @@ class Result:
 
 @dataclass(frozen=True)
 class MemberStatus:
+    """A worker or a server, as `status` shows it."""
+
     name: str
     pid: int
     node_id: str
@@ -57,6 +60,8 @@ class MemberStatus:
 
 @dataclass(frozen=True)
 class Status:
+    """Where a Trainer stands."""
+
     step: int
     epoch: int
     workers: list[MemberStatus]
@@ -233,7 +238,8 @@ class Trainer:
         """A Ray Dataset with the outputs as further columns. Its tasks compute them, with the present weights."""
         if not is_ray_dataset(dataset):
             raise InputError(f"predict_dataset takes a ray.data.Dataset, not a {type(dataset).__name__}. Use predict.")
-        predictions = import_module("raymx.cluster.predictions")
+        from raymx.cluster import predictions
+
         with self._turns.taken():
             if not self._training:
                 self._make_room_for_ray_data(needs_gpus=self._is_for_gpu)
@@ -340,14 +346,19 @@ class Trainer:
 
     @property
     def _is_on_one_machine(self) -> bool:
-        return bool(self._local_mode) or import_module("raymx.cluster.connection").Connection.would_be_private()
+        if self._local_mode:
+            return True
+        from raymx.cluster.connection import Connection
+
+        return Connection.would_be_private()
 
     def _open_fleet(self, leave_cpus: bool) -> Fleet:
         if isinstance(self._local_mode, LocalFleet):  # As the fault simulation passes.
             return self._local_mode
         if self._local_mode:
             return LocalFleet()
+        from raymx.cluster.ray_fleet import RayFleet
+
         state = self._state
-        fleet = import_module("raymx.cluster.ray_fleet").RayFleet
         with _setting_up:
-            return fleet(state.workers, state.store, verbose=state.verbose, leave_cpus=leave_cpus)
+            return RayFleet(state.workers, state.store, verbose=state.verbose, leave_cpus=leave_cpus)

@@ -43,6 +43,15 @@ def shared():
     return SHARED
 
 
+@pytest.fixture
+def numpy_mode():
+    import mxnet as mx
+
+    mx.npx.set_np()
+    yield
+    mx.npx.reset_np()
+
+
 @pytest.fixture(scope="class")
 def private_ray():
     """One private Ray for all of a class's tests."""

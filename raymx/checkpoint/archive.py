@@ -11,11 +11,11 @@ from raymx.checkpoint import format
 from raymx.checkpoint.folder import Folder, order_of
 from raymx.checkpoint.history import PAGES, HistoryPages
 from raymx.checkpoint.lock import lock
+from raymx.checkpoint.redaction import without_passwords
 from raymx.errors import CheckpointError, RaymxError, gist
 from raymx.events import higher_is_better
-from raymx.redaction import without_passwords
 from raymx.settings import Checkpoints
-from raymx.snapshot import Snapshot
+from raymx.state.snapshot import Snapshot
 
 JOURNAL = "events.jsonl"
 JOURNAL_PARTS = "events"
@@ -25,6 +25,8 @@ Write = Callable[[Folder, str, Any, Mapping[str, Any]], str]
 
 
 class Found(NamedTuple):
+    """A whole checkpoint, as it has been read."""
+
     name: str
     manifest: dict[str, Any]
     snapshot: Any  # A Trainer's or a script's.
@@ -70,7 +72,7 @@ def _list(folder: Folder, skipped: Mapping[str, str]) -> str:
 
 
 class Archive:
-    """Holds the folder's lock until it is closed."""
+    """The checkpoints in one folder. Holds the folder's lock until it is closed."""
 
     def __init__(self, settings: Checkpoints, folder: Folder | None = None) -> None:
         self.settings = settings

@@ -12,8 +12,8 @@ import fsspec
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
+from raymx.checkpoint.redaction import without_passwords
 from raymx.errors import CheckpointError
-from raymx.redaction import without_passwords
 
 _NAME = re.compile(r"step-(\d{6,})(?:-(\d+))?")
 _CHUNK_BYTES = 4 << 20
@@ -27,6 +27,8 @@ def order_of(name: str) -> tuple[int, int]:
 
 
 class Folder:
+    """A directory on a disk or in an object store."""
+
     def __init__(self, path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> None:
         given = os.fspath(path).rstrip("/") or "/"
         self.shown = without_passwords(given)

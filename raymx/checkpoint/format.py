@@ -14,7 +14,7 @@ from raymx.checkpoint import params
 from raymx.checkpoint.folder import Folder
 from raymx.errors import CheckpointError, RaymxError, gist
 from raymx.plan.layout import Tensor
-from raymx.snapshot import SHARED, Snapshot, Stored
+from raymx.state.snapshot import SHARED, Snapshot, Stored
 from raymx.tables.array import TableArray
 from raymx.tables.scratch import ScratchFile
 

@@ -17,6 +17,8 @@ PAGE_EPOCHS = 32
 
 
 class HistoryPages:
+    """The files that hold the figures of a run's earlier epochs."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._newest: dict[str, Any] | None = None  # A page's file, size and hash, and the epochs up to its end.

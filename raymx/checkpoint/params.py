@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from raymx.snapshot import Stored
+from raymx.state.snapshot import Stored
 from raymx.tables.array import TableArray
 
 _LIST_MAGIC = 0x112

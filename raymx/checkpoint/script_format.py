@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from raymx import messages as m
+from raymx import protocol as m
 from raymx.checkpoint import format
 from raymx.checkpoint.folder import Folder
 from raymx.errors import CheckpointError
-from raymx.snapshot import ScriptSnapshot
+from raymx.state.snapshot import ScriptSnapshot
 
 _ALIGN = 64
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from raymx import events
 from raymx.errors import CheckpointError, gist
-from raymx.snapshot import ScriptSnapshot, Snapshot
+from raymx.state.snapshot import ScriptSnapshot, Snapshot
 
 LONGEST_RETRY_S = 30.0
 _LAST_TRIES = 3
@@ -18,7 +18,10 @@ _NICENESS = 19  # Ray runs its actors at 15, and the writer must give way to the
 
 
 class Writer:
-    """One checkpoint waits at most; while storage fails, a newer one takes its place."""
+    """A thread that writes checkpoints.
+
+    One checkpoint waits at most; while storage fails, a newer one takes its place.
+    """
 
     def __init__(self, add: Callable[[Any, Mapping[str, Any]], str], after_each: Callable[[], None]) -> None:
         """`add(snapshot, run)` writes one, and says where."""

@@ -13,6 +13,8 @@ _DATA = "a CSV, LibSVM, idx or RecordIO file"
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors take one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
@@ -120,7 +122,7 @@ def parser() -> argparse.ArgumentParser:
         help="write snapshots here, so that the same command resumes; implies --resumable",
     )
     launch.add_argument(
-        "--resumable", action="store_true", help="make the loops of Module.fit and Estimator.fit survive losses"
+        "--resumable", action="store_true", help="make the loops of Module.fit and Estimator.fit survive failures"
     )
     launch.add_argument(
         "--data-parallel",

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from raymx.errors import InputError
-from raymx.wire import certificates
+from raymx.wire import tls
 
 _TOKEN = "~/.ray/auth_token"
 
@@ -25,6 +25,6 @@ def run(options: argparse.Namespace) -> None:
     addresses = [each.address.partition("%")[0] for each in found if each.family in (socket.AF_INET, socket.AF_INET6)]
     folder = Path(options.folder).expanduser()
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    for name, text in zip(("ca.pem", "node.pem", "node.key"), certificates.issue(token, addresses)):
+    for name, text in zip(("ca.pem", "node.pem", "node.key"), tls.issue(token, addresses)):
         with open(folder / name, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.write(text)

@@ -9,9 +9,9 @@ from typing import Any
 
 from raymx import data
 from raymx.data.cells import read_grid
+from raymx.data.delimited import table_of
 from raymx.data.files import opened
 from raymx.data.source import Schema
-from raymx.data.table import table_of
 from raymx.errors import InputError
 
 _LIBSVM_ROW = re.compile(

@@ -1,4 +1,4 @@
-"""The Ray actor that hosts a member. It imports MXNet only after it has set MXNet's environment."""
+"""The Ray actors that host members and ranks. They import MXNet only after they have set its environment."""
 
 import contextlib
 import os
@@ -7,17 +7,15 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import ray
 
 from raymx.cluster import roles
-from raymx.cluster.actor_config import ActorConfig, join_run, open_network
-from raymx.cluster.mxnet_import import import_mxnet_alone
-from raymx.messages import COORDINATOR, Beat, Closed, Peer
-from raymx.runtime.job import Withdrawn
-from raymx.runtime.message_loop import MessageLoop
+from raymx.cluster.member_process import ActorConfig, RankTask, import_mxnet_alone, join_run, open_network
+from raymx.cluster.rank_host import RankHost
+from raymx.protocol import COORDINATOR, Closed, Heartbeat, Peer
+from raymx.runtime.jobs import MessageLoop, Withdrawn
 from raymx.shipping import Pickled
 from raymx.wire.packet import Packet
 
@@ -29,6 +27,8 @@ def here(name: str) -> Peer:
 
 
 class _Broadcasts:
+    """The values that the driver has shared with this actor, fetched from Ray's object store on first use."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._refs: dict[int, Any] = {}
@@ -54,8 +54,12 @@ class _Broadcasts:
                 raise Withdrawn
             ref = self._refs[key]
         value = ray.get(ref)
-        is_block = not isinstance(value, Pickled)
-        value = import_module("raymx.blocks").columns_of(value) if is_block else value.open(as_shipped=True)
+        if isinstance(value, Pickled):
+            value = value.open(as_shipped=True)
+        else:
+            from raymx import blocks
+
+            value = blocks.columns_of(value)
         with self._changed:
             if key not in self._withdrawn:
                 self._opened[key] = value
@@ -98,17 +102,30 @@ class Host:
         handle(packet)
         self._busy_since = None
 
-    def _beat(self, is_sending: bool) -> Beat:
+    def _beat(self, is_sending: bool) -> Heartbeat:
         since = self._busy_since
         if since is None or (busy_s := time.monotonic() - since) < _BUSY_S:
-            return Beat(is_sending=is_sending)
+            return Heartbeat(is_sending=is_sending)
         # A CustomOp runs on a thread that Python did not start.
         frames = sys._current_frames()
         foreign = [frame for frame in frames.values() if _is_custom_op(frame)]
         stack = traceback.extract_stack(foreign[0] if foreign else frames[self._thread], 3)
         where = " < ".join(f"{each.name} ({each.filename}:{each.lineno})" for each in reversed(stack))
-        return Beat(busy_s, where, is_sending)
+        return Heartbeat(busy_s, where, is_sending)
 
 
 def _is_custom_op(frame: Any) -> bool:
     return any(each.f_code.co_filename.endswith("mxnet/operator.py") for each, _ in traceback.walk_stack(frame))
+
+
+class RankActor:
+    """The Ray actor whose child process is a rank."""
+
+    def run(self, config: ActorConfig, task: RankTask) -> None:
+        RankHost().run(config, task, here(config.name), ray_environment(), relays_output=True)
+
+
+def ray_environment() -> dict[str, str]:
+    """What leads another process to this Ray."""
+    context = ray.get_runtime_context()
+    return {"RAY_ADDRESS": context.gcs_address, "RAY_NAMESPACE": context.namespace}

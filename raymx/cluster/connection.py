@@ -152,6 +152,8 @@ def _on_a_lasting_thread(function: Callable[[], None]) -> None:
 
 
 class _Environment:
+    """Environment variables that are set for a while."""
+
     def __init__(self, settings: dict[str, str]) -> None:
         self._before = {name: os.environ.get(name) for name in settings}
         os.environ.update(settings)

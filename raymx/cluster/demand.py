@@ -26,7 +26,9 @@ def _ask_autoscaler(bundles: Bundles) -> None:
         request_resources(bundles=bundles)
 
 
-class _DemandKeeper:
+class _DemandActor:
+    """Joins the requests of all drivers into one."""
+
     def __init__(self) -> None:
         self._requests: dict[str, tuple[Bundles, float]] = {}  # By driver, with the time of expiry.
         self._lock = threading.Lock()
@@ -51,7 +53,7 @@ class _DemandKeeper:
 
 
 class Demand:
-    """One run's request."""
+    """One run's request to the autoscaler."""
 
     def __init__(self) -> None:
         self._id = secrets.token_hex(8)
@@ -82,7 +84,7 @@ class Demand:
 
     def _send(self) -> Any:
         self._renewed_at = time.monotonic()
-        recovery_log: Any = ray.remote(_DemandKeeper).options(
+        actor: Any = ray.remote(_DemandActor).options(
             name="demand",
             namespace="raymx",
             lifetime="detached",
@@ -91,4 +93,4 @@ class Demand:
             resources={internals.HEAD_RESOURCE: 0.001},
             scheduling_strategy="DEFAULT",
         )
-        return recovery_log.remote().renew.remote(self._id, self._bundles)
+        return actor.remote().renew.remote(self._id, self._bundles)

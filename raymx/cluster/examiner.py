@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 import raymx
 from raymx.cluster.actor import here
 from raymx.errors import gist
-from raymx.messages import Peer
+from raymx.protocol import Peer
 from raymx.wire.listener import Listener, dial
 
 _SENDING_S = 0.5
@@ -23,6 +23,8 @@ _PATIENCE_S = 60.0
 
 
 class Finding(NamedTuple):
+    """What `raymx doctor` has learned of one node."""
+
     address: str
     resources: dict[str, float]
     facts: dict[str, Any] | str  # Or what went wrong.
@@ -30,20 +32,25 @@ class Finding(NamedTuple):
 
 
 class _Examiner:
+    """The actor that looks at one node, and measures its links."""
+
     def __init__(self, token: bytes) -> None:
         self._token = token
         self._listener: Listener | None = None  # A failure to listen is a finding, so it must not end the actor.
 
     def facts(self, ports: tuple[int, int] | None) -> dict[str, Any]:
         self._listener = Listener(here("examiner"), self._token, ports, self._admit)
-        mx = import_module("mxnet")
+        import mxnet as mx
+
+        from raymx.network import cuda
+
         versions = {name: import_module(name).__version__ for name in ("ray", "mxnet", "numpy", "numba")}
         features = [name for name in ("CUDA", "CUDNN", "MKLDNN", "OPENCV") if mx.runtime.Features().is_enabled(name)]
         return {
             "peer": self._listener.peer,
             "versions": {"python": platform.python_version(), "raymx": raymx.__version__, **versions},
             "features": features,
-            "missing_cuda_build": import_module("raymx.network.cuda").missing_build(),
+            "missing_cuda_build": cuda.missing_build(),
             "gpus": mx.context.num_gpus() if "CUDA" in features else 0,
         }
 

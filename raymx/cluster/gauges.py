@@ -8,6 +8,8 @@ from ray.util.metrics import Gauge
 
 
 class Gauges:
+    """A run's gauges, each made when its figure first comes."""
+
     def __init__(self, run: str) -> None:
         self._run = run
         self._gauges: dict[str, Gauge] = {}

@@ -2,15 +2,13 @@
 
 import os
 import time
-from importlib import import_module
 from typing import Any
 
 from raymx import shipping
 from raymx.cluster import roles
-from raymx.messages import COORDINATOR, Hello, Peer
 from raymx.plan.membership import Node, Role
-from raymx.runtime.job import Broadcasts, Withdrawn
-from raymx.runtime.message_loop import Handler, MessageLoop
+from raymx.protocol import COORDINATOR, Hello, Peer
+from raymx.runtime.jobs import Broadcasts, Handler, MessageLoop, Withdrawn
 from raymx.settings import check_count
 from raymx.wire.memory import Switchboard
 from raymx.wire.packet import Network
@@ -20,7 +18,7 @@ _MOST_WORKERS = 1 << 12
 
 
 class _Broadcasts:
-    """Each member gets a copy of its own, as it would in a process of its own."""
+    """The shared values as one member sees them: copies of its own, as in a process of its own."""
 
     def __init__(self, shared: dict[int, Any]) -> None:
         self._shared = shared
@@ -36,6 +34,8 @@ class _Broadcasts:
 
 
 class LocalFleet:
+    """The fleet of local mode, whose members take turns in this process."""
+
     shares_process = True
 
     def __init__(self, board: Switchboard | None = None) -> None:
@@ -87,7 +87,8 @@ class LocalFleet:
         self._shared[key] = value
 
     def share_block(self, key: int, reference: Any) -> None:
-        blocks = import_module("raymx.blocks")
+        from raymx import blocks
+
         self._shared[key] = blocks.columns_of(blocks.value_of(reference))
 
     def unshare(self, key: int) -> None:

@@ -5,16 +5,15 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator
-from importlib import import_module
 
 from raymx import events, loops, seeding
-from raymx import messages as m
+from raymx import protocol as m
 from raymx.kvstore.client import Client
 from raymx.one_device.run import OneDeviceRun
 from raymx.report import progress
-from raymx.runtime.fleet import Fleet
+from raymx.runtime.members import Fleet
 from raymx.runtime.membership import Membership
-from raymx.script.loop import sharding
+from raymx.script.resumable import wrappers
 from raymx.settings import Store, Workers
 from raymx.wire.packet import to_frames
 
@@ -46,7 +45,7 @@ def one_device_run(
             membership = Membership(fleet, workers, Store())
             membership.has_started = is_restart
             run = OneDeviceRun(membership, tell_all)
-        stack.enter_context(loops.sharding_with(lambda iterable: sharding.shard(iterable, run.load)))
+        stack.enter_context(loops.sharding_with(lambda iterable: wrappers.shard(iterable, run.load)))
         with run.active():
             yield run
 
@@ -69,8 +68,11 @@ def launched_run(client: Client) -> Iterator[OneDeviceRun]:
 
     def open_fleet() -> Fleet:
         on_error = sys.excepthook
-        kind = import_module("raymx.cluster.ray_fleet").RayFleet
-        fleet = kind(settings.workers, settings.store, verbose=False, is_private=settings.is_private, overlaps=False)
+        from raymx.cluster.ray_fleet import RayFleet
+
+        fleet = RayFleet(
+            settings.workers, settings.store, verbose=False, is_private=settings.is_private, overlaps=False
+        )
         sys.excepthook = on_error  # Ray has put in its own.
         return fleet
 

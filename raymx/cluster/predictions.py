@@ -14,16 +14,17 @@ from raymx.batch import Batch
 from raymx.cluster.connection import Connection
 from raymx.data.ray_data import ColumnReader, Columns, RayDataStream
 from raymx.errors import InputError, listing
-from raymx.messages import RowRule
 from raymx.network.outputs import runs_of
-from raymx.network.probe import measure_outputs
-from raymx.network.program import Device, Predictor, Program
+from raymx.network.program import Device, Predictor, Program, measure_outputs
 from raymx.plan.rows import derive_seed
+from raymx.protocol import RowRule
 from raymx.settings import Workers
 
 
 @dataclasses.dataclass(frozen=True)
 class PredictionJob:
+    """All that a Ray Data task needs in order to predict."""
+
     program: Program
     values: Sequence[np.ndarray]
     device: Device
@@ -43,6 +44,8 @@ def with_predictions(feed: RayDataStream, job: PredictionJob, workers: Workers) 
 
 
 class _AddOutputs:
+    """The function that Ray Data maps over the blocks."""
+
     __name__ = "predict"
 
     def __init__(self, job: Any) -> None:
@@ -60,6 +63,8 @@ class _AddOutputs:
 
 
 class _Loaded:
+    """A PredictionJob with its network bound, kept from one block to the next."""
+
     def __init__(self, job: PredictionJob) -> None:
         self.job = job
         self._predictor: Predictor = job.program.predictor(job.values, job.device)

@@ -21,8 +21,8 @@ from typing import IO, Any
 import msgspec
 import psutil
 
-from raymx import messages as m
-from raymx.cluster.actor_config import ActorConfig, RankTask, join_run, open_network
+from raymx import protocol as m
+from raymx.cluster.member_process import ActorConfig, RankTask, join_run, open_network
 from raymx.script.files.workspace import Workspace
 from raymx.wire.packet import Packet, from_frames, to_frames
 from raymx.wire.sockets import SocketNetwork
@@ -37,6 +37,8 @@ _LAST_WORDS_S = 1.0  # A process that the rank has started may hold its pipes op
 
 
 class RankHost:
+    """The parent of one rank's process."""
+
     def __init__(self) -> None:
         self._rank: subprocess.Popen[str] | None = None
         self._lines: queue.Queue[tuple[int, str | None]] = queue.Queue(_MOST_LINES)  # None: the pipe has closed.
@@ -129,12 +131,12 @@ class RankHost:
             if isinstance(packet.message, m.Interrupt) and self._rank:
                 self._rank.send_signal(signal.SIGINT)
 
-    def _beat(self) -> m.Beat | None:
+    def _beat(self) -> m.Heartbeat | None:
         """A rank that is stopped counts as silent."""
         with contextlib.suppress(psutil.Error):
             if self._rank and psutil.Process(self._rank.pid).status() == psutil.STATUS_STOPPED:
                 return None
-        return m.Beat()
+        return m.Heartbeat()
 
 
 def start_python(

@@ -4,15 +4,15 @@ import ctypes
 import signal
 import sys
 import threading
+from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
 
-from raymx import messages as m
-from raymx.cluster.actor_config import ActorConfig, RankTask, join_run, open_network
-from raymx.cluster.mxnet_import import import_mxnet_alone
+from raymx import protocol as m
+from raymx.cluster.member_process import ActorConfig, RankTask, import_mxnet_alone, join_run, open_network
 from raymx.kvstore.client import Client
-from raymx.script.loop.courier import Courier
-from raymx.script.rank import listen, run_rank
+from raymx.script.rank.main import listen, run_rank
+from raymx.script.resumable.snapshots import SnapshotSender
 
 _PR_SET_PDEATHSIG = 1
 
@@ -22,19 +22,25 @@ def main(config: ActorConfig, peer: m.Peer, task: RankTask) -> None:
     sys.stdout.reconfigure(line_buffering=True, errors="replace")  # type: ignore[union-attr]
     net = open_network(config, peer)
     client = Client(net)
-    courier = Courier(client)
+    snapshot_sender = SnapshotSender(client)
     _handle_interrupts(client)
-    join_run(config, net, client.pulse)
+    join_run(config, net, client.status)
     threading.Thread(target=listen, args=(client,), name="raymx-client", daemon=True).start()
     if task.imports_mxnet_alone:
         import_mxnet_alone()
     run_rank(
         client,
-        courier,
+        snapshot_sender,
         lambda: task.pickled.open(as_shipped=True, before_import=_connect_for_ray),
         task.places,
-        lambda client: import_module("raymx.cluster.one_device").launched_run(client),
+        _one_device_run,
     )
+
+
+def _one_device_run(client: Client) -> AbstractContextManager[Any]:
+    from raymx.cluster.one_device import launched_run
+
+    return launched_run(client)
 
 
 def _handle_interrupts(client: Client) -> None:

@@ -129,6 +129,8 @@ def common_rows(arrays: Named, axes: Sequence[int] | None = None) -> int:
 
 
 class ArraySource(Source):
+    """Rows that lie in arrays in memory."""
+
     def __init__(self, data: Named, labels: Named, scale: float | None = None) -> None:
         self._rows = common_rows(data | labels)
         self._scale = scale

@@ -1,4 +1,4 @@
-"""A delimited text file as a grid of text cells: finding its separator, its header and its first row."""
+"""A delimited text file as a grid of cells: its separator, its header, its first row, and the form of its numbers."""
 
 import csv
 import io
@@ -10,6 +10,10 @@ from importlib import import_module
 from itertools import islice
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from raymx.data.files import PathLike, read_text
 from raymx.errors import InputError
 
@@ -17,10 +21,14 @@ _SEPARATORS = "\t;|,"  # On a tie the comma loses: beside any of the others it i
 _SNIFFED_ROWS = 200
 _LEAST_TELLING_COLUMNS = 3  # A row of 0,1 is too common to be asked about.
 _NUMBER = re.compile(r"[-+\u2212]?[\d.,' \u00a0\u202f]*\d[.,]?(e[-+]?\d+)?", re.IGNORECASE)
+_GROUPS = {".": ",' \u00a0\u202f", ",": ".' \u00a0\u202f"}  # By decimal point, what may part the thousands.
+_MINUS = "\u2212"
 
 
 @dataclass(frozen=True)
 class Grid:
+    """A delimited file's column names, and its cells as text."""
+
     path: PathLike
     separator: str
     names: list[str] | None
@@ -177,3 +185,19 @@ def _ragged(path: PathLike, text: str, separator: str, first: int, width: int, o
                 f"Put quotes round any cell that holds a {separator!r}."
             )
     return InputError(f"{path} is not a table: {otherwise}")
+
+
+def _pattern(point: str) -> str:
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{_GROUPS[point]}]\d{{3}})+)"
+    return rf"^[-+{_MINUS}]?({whole}([{point}]\d*)?|[{point}]\d+)([eE][-+]?\d+)?$"
+
+
+def are_numbers(cells: Any, point: str) -> np.ndarray:
+    return pc.match_substring_regex(pa.array(cells, pa.string()), _pattern(point)).to_numpy(zero_copy_only=False)
+
+
+def parse_numbers(cells: Any, point: str) -> np.ndarray:
+    """All of the cells must be numbers."""
+    text = pc.replace_substring_regex(pa.array(cells, pa.string()), f"^[+]|[{_GROUPS[point]}]", "")
+    text = pc.replace_substring(pc.replace_substring(text, _MINUS, "-"), point, ".")
+    return pc.cast(text, pa.float64()).to_numpy()

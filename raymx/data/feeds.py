@@ -10,12 +10,11 @@ import numpy as np
 
 from raymx.batch import Batch, Input, Sample, Signature, check_arrays
 from raymx.data.arrays import ArraySource, Named, is_array, name_inputs, numeric, orient
-from raymx.data.classes import class_numbers, classes_of
 from raymx.data.dataset import DatasetSource
+from raymx.data.delimited import column_order
 from raymx.data.ray_data import BlockRows, RayDataStream, is_ray_dataset
-from raymx.data.source import Loaded, Schema, Source
+from raymx.data.source import Loaded, Schema, Source, class_numbers, classes_of
 from raymx.data.streams import Stream
-from raymx.data.table import column_order
 from raymx.errors import InputError
 from raymx.plan.rows import derive_seed, row_order
 from raymx.settings import check_choice, check_count

@@ -6,7 +6,6 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from raymx import digests
 from raymx.batch import Signature, is_sparse
 from raymx.data.arrays import ArraySource, is_array, to_numpy
 from raymx.data.dataset import DatasetSource
@@ -14,6 +13,7 @@ from raymx.data.feeds import Feed, RowFeed
 from raymx.data.source import Source
 from raymx.mxnet_private import iterators
 from raymx.network.losses import as_list
+from raymx.shipping import digests
 
 _SAMPLED_ROWS = 32
 _SAMPLED_BATCHES = 8

@@ -70,6 +70,8 @@ def _number(text: str, word: str) -> float:
 
 
 class _SparseRows(Loaded):
+    """The rows of a LibSVM file. Their width may follow from the network."""
+
     def __init__(self, path: PathLike, labels: np.ndarray, *parsed: Any) -> None:
         self._path = path
         self._indices, self._values, self._ends, self._lines, self._width, self._zero_based = parsed

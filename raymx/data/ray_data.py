@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,7 @@ from raymx.data.arrays import common_rows, name_inputs, numeric
 from raymx.data.source import Schema
 from raymx.data.streams import Stream
 from raymx.errors import InputError, listing
-from raymx.plan.block_order import SHUFFLED_BATCHES, batches_in_order, evenly, shuffled_batches
-from raymx.plan.rows import derive_seed
+from raymx.plan.rows import SHUFFLED_BATCHES, batches_in_order, derive_seed, evenly, shuffled_batches
 
 Columns = dict[str, np.ndarray]
 _SHUFFLED_BYTES = 16 << 20  # Rows are shuffled in pieces of so much, or of SHUFFLED_BATCHES if that is more.
@@ -29,7 +27,9 @@ def is_ray_dataset(value: Any) -> bool:
 
 
 def _blocks() -> Any:
-    return import_module("raymx.blocks")  # It imports Ray Data, which is an extra.
+    from raymx import blocks  # It imports Ray Data, which is an extra.
+
+    return blocks
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,8 @@ def _joined(pieces: Sequence[np.ndarray]) -> np.ndarray:
 
 
 class Block:
+    """One block of a Ray Dataset, by its reference."""
+
     def __init__(self, reference: Any, start: int, rows: int, nbytes: int) -> None:
         self.reference = reference
         self.start = start  # The position of its first row in the pass.
@@ -154,6 +156,8 @@ def ending_passes() -> Iterator[None]:
 
 
 class RayDataStream(Stream):
+    """The batches of a Ray Dataset."""
+
     def __init__(self, dataset: Any, signature: Signature, schema: Schema, batch_size: int, seed: int | None) -> None:
         super().__init__(dataset, signature, schema)
         self.reader = ColumnReader(signature)

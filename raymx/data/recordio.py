@@ -147,6 +147,8 @@ class RecordFile:
 
 
 class _Images:
+    """The images of a RecordIO file, each decoded when it is asked for."""
+
     def __init__(
         self, records: RecordFile, transform: Callable[..., Any] | None, labels: list[np.ndarray] | None
     ) -> None:

@@ -1,13 +1,15 @@
-"""Rows that any worker can load by their numbers."""
+"""Rows that any worker can load by their numbers, and what their columns and labels mean."""
 
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from raymx.errors import InputError
+from raymx.errors import InputError, suggest
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Schema:
 
 
 class Source(ABC):
+    """Rows that any worker can load by their numbers."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -57,3 +61,29 @@ class Loaded:
     def features_for(self, trained: Schema) -> Any:
         """X with its columns where a model trained on other data expects them."""
         return self.X
+
+
+def _plain(label: str) -> str:
+    """Spreadsheets and web pages write spaces that nobody can tell from a plain one."""
+    return re.sub(r"\s", " ", label)
+
+
+def classes_of(labels: Iterable[object]) -> tuple[str, ...]:
+    """In sorted order. Labels that differ only by the kind of space are one class, spelt as one of them is."""
+    spellings: dict[str, str] = {}
+    for label in sorted(set(map(str, labels))):
+        if _plain(label) not in spellings or label == _plain(label):
+            spellings[_plain(label)] = label
+    return tuple(sorted(spellings.values()))
+
+
+def class_numbers(labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+    """An exact match comes first: release 0.1.0 made a class for each kind of space, and its models keep them."""
+    exact = {name: number for number, name in enumerate(classes)}
+    plain = {_plain(name): number for name, number in reversed(exact.items())}
+    numbers = np.empty(labels.size, np.int32)
+    for row, label in enumerate(labels.flat):
+        if not isinstance(label, str) or (label not in exact and _plain(label) not in plain):
+            raise InputError(f"the label {label!r} of row {row} is not one of the classes. {suggest(label, classes)}")
+        numbers[row] = exact[label] if label in exact else plain[_plain(label)]
+    return numbers

@@ -7,12 +7,12 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from raymx import nesting
 from raymx.checkpoint.format import array_from_json
 from raymx.errors import CheckpointError
 from raymx.model import Model
 from raymx.network.attributes import Absent, save_values
 from raymx.optim.schedule import Schedule
+from raymx.state import nesting
 
 _PARAMETER_SETTINGS = ("grad_req", "lr_mult", "wd_mult")
 _LAYERS = "layers"

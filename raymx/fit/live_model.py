@@ -6,18 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 from raymx.data.source import Schema
-from raymx.fit.turns import Turns
+from raymx.fit.trainer_state import Turns
 from raymx.model import Model
-from raymx.mxnet_private import internals, parameter_reads
+from raymx.mxnet_private import arrays, gluon_parameters
 from raymx.network.net import as_numpy
 from raymx.network.program import Program
 from raymx.network.tables import kept_values
-from raymx.plan.stripes import Stripes, is_large
-from raymx.snapshot import Snapshot
+from raymx.state.snapshot import Snapshot
 from raymx.tables.array import TableArray
+from raymx.tables.stripes import Stripes, is_large
 
 
 class LiveModel:
+    """The Model of a running `fit`. It fetches the weights only when somebody reads them."""
+
     def __init__(
         self, model: Model, turns: Turns, latest: Callable[[], tuple[Program, Snapshot, Schema]], *, is_watched: bool
     ) -> None:
@@ -60,12 +62,12 @@ class LiveModel:
                     self.current()
 
         return (
-            parameter_reads.before_each_use(self._parameters, fetch) if self._parameters else contextlib.nullcontext()
+            gluon_parameters.before_each_use(self._parameters, fetch) if self._parameters else contextlib.nullcontext()
         )
 
     def fetch_if_held(self) -> None:
         """A callback may have kept a Parameter's NDArray, or have added a layer. Nobody hears of their use."""
-        if self._has_new_parameters or any(map(parameter_reads.is_held_elsewhere, self._parameters)):
+        if self._has_new_parameters or any(map(gluon_parameters.is_held_elsewhere, self._parameters)):
             self.current()
 
     def take_changed_weights(self, program: Program) -> dict[str, Any]:
@@ -94,6 +96,6 @@ def _checksum(value: Any) -> int:
     if not is_large(value.shape):
         return zlib.crc32(value.asnumpy().reshape(-1))
     checksum = 0
-    for run in TableArray.of(internals.values_in_place(value), Stripes.of(value.shape)).in_order():
+    for run in TableArray.of(arrays.values_in_place(value), Stripes.of(value.shape)).in_order():
         checksum = zlib.crc32(run.data, checksum)
     return checksum

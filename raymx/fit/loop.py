@@ -1,35 +1,33 @@
 """The epochs of a run. The metrics and callbacks of one step run while the next one computes."""
 
 import dataclasses
-import itertools
 import logging
-import math
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import mxnet as mx
 
 from raymx import events
+from raymx.coordinator.coordinator import Coordinator
+from raymx.coordinator.work import Attempt, Work
 from raymx.errors import RaymxError
 from raymx.fit.evaluation import Evaluation
-from raymx.fit.grants import GrantSizer
 from raymx.fit.live_model import LiveModel
-from raymx.fit.position import Batches, RowBatches
+from raymx.fit.position import Batches
 from raymx.fit.request import FitRequest, offered
 from raymx.fit.saving import DriverState, Saver
-from raymx.fit.signals import Interrupts
 from raymx.report.event_bus import EventBus
-from raymx.runtime.coordinator import Coordinator
+from raymx.runtime.signals import Interrupts
 from raymx.runtime.waiter import Abandoned
-from raymx.runtime.work import Attempt, Work
 
 MOST_SKIPPED_IN_A_ROW = 10
 
 
 @dataclasses.dataclass(kw_only=True)
 class Loop:
+    """The loop over a run's epochs and steps."""
+
     coordinator: Coordinator
     request: FitRequest
     state: DriverState
@@ -47,12 +45,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._works: Iterator[Work] = iter(())
-        self._unsent: deque[Work] = deque()  # Taken from `_works` for a Grant, and not run in it.
         self._next: Work | None = None
-        self._grants = GrantSizer()
-        request = self.request
-        needs_each_step = request.callbacks or request.batch_end_callbacks or request.monitor
-        self._may_grant = not needs_each_step and isinstance(self.batches, RowBatches)
         self._skipped = 0
         self._clock = 0.0
         self._learning_rate = self.state.schedule.learning_rate
@@ -67,7 +60,7 @@ class Loop:
         position = self.state.position
         coordinator = self.coordinator
         try:
-            generation = coordinator.despite_losses(lambda: coordinator.membership.generation, "starting up")
+            generation = coordinator.despite_failures(lambda: coordinator.membership.generation, "starting up")
             started = {"epoch": position.epoch, "nbatch": position.nbatch, "num_epoch": self.request.num_epoch}
             sizes: dict[str, Any] = {
                 "steps_per_epoch": self.batches.per_epoch,
@@ -108,60 +101,12 @@ class Loop:
             self._advance(attempt)
             if attempt.state:
                 self.take_state(attempt.state)
-            may_grant = self._grant_size(attempt) > 1
-            if not may_grant:
-                self._submit()
+            self._submit()
             self._after_step(attempt, rescale)
-            if may_grant:
-                self._run_granted(attempt)
             if self.saver and self.saver.is_due and not (self.is_async and coordinator.pending):
                 if coordinator.pending or self._next:  # The epoch's own checkpoint is about to follow.
                     self.saver.save()
                 self._submit()
-
-    def _grant_size(self, last: Attempt) -> int:
-        """How many steps the server may run by itself after this one."""
-        coordinator = self.coordinator
-        if not (self._may_grant and last.is_finite and coordinator.can_grant(last)) or self.is_stopping:
-            return 0
-        size = self._grants.size(coordinator.membership.generation.number)
-        before_checkpoint = self.saver.steps_before_due if self.saver else math.inf
-        return int(size and min(size, before_checkpoint))
-
-    def _run_granted(self, last: Attempt) -> None:
-        """The events come afterwards, while the next step computes, since other threads may use the run during them."""
-        coordinator = self.coordinator
-        schedule = self.state.schedule
-        self._read_ahead()
-        further = itertools.islice(iter(self._take_work, None), self._grant_size(last))
-        read = [self._next, *further] if self._next else []  # The last is for the ordinary step that follows.
-        alike = itertools.takewhile(lambda work: work.rows == last.work.rows, read[:-1])
-        works = [self._numbered(work, at) for at, work in enumerate(alike, coordinator.step)]
-        rates = schedule.next_rates(len(works))
-        rescale = schedule.rescale(last.work.rows, gluon=self.is_gluon)
-        chosen = schedule.chosen
-
-        def gives_up() -> bool:
-            return self.is_stopping or schedule.chosen != chosen  # Another thread may set the rate.
-
-        attempts, error = coordinator.grant(works, rates, rescale, gives_up) if works else ((), None)
-        if works:
-            self._grants.note_grant(is_cut_short=len(attempts) < len(works))
-        self._next = None
-        self._unsent.extendleft(reversed(read[len(attempts) :]))
-        for attempt in attempts:
-            schedule.count_update()
-            self._advance(attempt)
-        if not error:
-            self._submit()
-        seconds = self._lap() / len(attempts) if attempts else 0.0
-        for attempt, rate in zip(attempts, rates):
-            self._learning_rate = rate
-            self._tell_of_step(attempt, attempt.step + 1, seconds, rescale)
-        if self.saver:
-            self.saver.note_step()
-        if error:
-            raise error
 
     def _gather(self) -> Attempt:
         """The next attempt to be complete. It is computed again if a batchify_fn has made shapes that call for that."""
@@ -176,10 +121,7 @@ class Loop:
         return self.is_stopping and not (self.is_async and self.saver)
 
     def _read_ahead(self) -> None:
-        self._next = self._next or self._take_work()
-
-    def _take_work(self) -> Work | None:
-        return self._unsent.popleft() if self._unsent else next(self._works, None)
+        self._next = self._next or next(self._works, None)
 
     def _submit(self) -> None:
         coordinator = self.coordinator
@@ -211,25 +153,21 @@ class Loop:
         position.count_step(attempt.work.rows)
         self.batches.note_step(attempt.work, position)
 
-    def _lap(self) -> float:
-        """The seconds since the last call."""
-        seconds = time.perf_counter() - self._clock
-        self._clock += seconds
-        return seconds
-
     def _after_step(self, attempt: Attempt, rescale: float) -> None:
         if self.request.callbacks or self.request.batch_end_callbacks:
             self.model.fetch_if_held()
-        self._tell_of_step(attempt, self.coordinator.step, self._lap(), rescale)
+        self._tell_of_step(attempt, rescale)
         self.follow_changes()
         if self.saver:
             self.saver.note_step()
 
-    def _tell_of_step(self, attempt: Attempt, step: int, seconds: float, rescale: float) -> None:
+    def _tell_of_step(self, attempt: Attempt, rescale: float) -> None:
+        step = self.coordinator.step
+        seconds = time.perf_counter() - self._clock
+        self._clock += seconds
         position = self.state.position
-        nbatch = position.nbatch - 1 - (self.coordinator.step - step)
+        nbatch = position.nbatch - 1
         staleness = step - 1 - attempt.step
-        self._grants.note_step(self.coordinator.membership.generation.number, seconds, is_finite=attempt.is_finite)
         self.coordinator.waiter.note_step_time(seconds)
         position.add_costs(seconds, staleness)
         is_heard = bool(self.request.callbacks or self.request.batch_end_callbacks)

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from raymx.batch import Input, is_sparse
+from raymx.coordinator.coordinator import Coordinator
+from raymx.coordinator.shared_rows import BlockSharing, SharedRows, sharing_blocks
+from raymx.coordinator.work import Work
 from raymx.data.feeds import Feed, RowFeed, checked_batches
 from raymx.data.ray_data import RayDataStream
 from raymx.data.streams import Stream
 from raymx.errors import InputError
 from raymx.plan.rows import batch_span, batches_per_pass
-from raymx.runtime.coordinator import Coordinator
-from raymx.runtime.shared_rows import BlockSharing, SharedRows, sharing_blocks
-from raymx.runtime.work import Work
 
 _CHECKSUMMED_VALUES = 1024
 Numbered = tuple[int, Any]  # A batch, after the number of its pass.
@@ -26,7 +26,10 @@ Numbered = tuple[int, Any]  # A batch, after the number of its pass.
 
 @dataclass
 class Position:
-    """It is saved in checkpoints as it is, so a field may be added, with a default, but not renamed."""
+    """The epoch and the batch that a run has reached.
+
+    It is saved in checkpoints as it is, so a field may be added, with a default, but not renamed.
+    """
 
     epoch: int
     nbatch: int = 0  # Steps so far in this epoch.

@@ -29,6 +29,8 @@ def offered(callback: Any, name: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class FitRequest:
+    """The arguments of one call of `fit`."""
+
     train_data: Any
     y: Any
     batch_size: int

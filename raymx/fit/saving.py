@@ -7,18 +7,19 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from raymx import events, nesting
+from raymx import events
 from raymx.checkpoint.format import Contents, array_from_json
+from raymx.checkpoint.storage import PATIENCE_S, Storage
 from raymx.checkpoint.writer import Writer
+from raymx.coordinator.coordinator import Coordinator
 from raymx.errors import CheckpointError
 from raymx.fit.job_builder import JobBuilder
 from raymx.fit.position import Position
 from raymx.fit.request import offered
-from raymx.fit.storage import PATIENCE_S, Storage
 from raymx.metrics.accumulator import MetricAccumulator
 from raymx.optim.schedule import Schedule
-from raymx.runtime.coordinator import Coordinator
-from raymx.snapshot import Snapshot
+from raymx.state import nesting
+from raymx.state.snapshot import Snapshot
 
 LEAST_AUTO_INTERVAL_S = 30.0
 _AUTO_SHARE_OF_TIME = 0.02
@@ -93,6 +94,8 @@ def _state_of(callback: Any) -> dict[str, Any]:
 
 
 class Saver:
+    """Decides when a Trainer's checkpoint is due, and hands it to the writer."""
+
     def __init__(
         self,
         storage: Storage,
@@ -133,14 +136,6 @@ class Saver:
         self._owed |= time.monotonic() - self._saved_at >= self._interval_s and not self._writer.is_busy
         self._keep_up_with_snapshots()
         self._relay()
-
-    @property
-    def steps_before_due(self) -> float:
-        """Those that may run before the one that a checkpoint follows."""
-        every_steps = self._storage.settings.every_steps
-        return (
-            0 if self._owed else every_steps - 1 - self._state.position.steps % every_steps if every_steps else math.inf
-        )
 
     def _keep_up_with_snapshots(self) -> None:
         coordinator = self._coordinator

@@ -1,12 +1,12 @@
 """Everything that can be checked and worked out before an actor starts."""
 
 import dataclasses
-from importlib import import_module
 from typing import Any
 
 import mxnet as mx
 
 from raymx.checkpoint.format import PREFIX, Contents
+from raymx.coordinator.work import Job
 from raymx.data import identity
 from raymx.data.feeds import Feed, RowFeed
 from raymx.data.source import Schema
@@ -21,7 +21,7 @@ from raymx.optim.schedule import Schedule
 from raymx.optim.spec import OptimizerSpec
 from raymx.plan.layout import Layout
 from raymx.plan.split import Split
-from raymx.runtime.job import Job, ServerJob, WorkerJob
+from raymx.runtime.jobs import ServerJob, WorkerJob
 from raymx.settings import Store, Workers
 
 _LOSSES = mx.gluon.loss
@@ -29,8 +29,11 @@ _LOSSES = mx.gluon.loss
 
 def device_of(workers: Workers) -> Device:
     """Ray shows each actor its own GPU as number 0."""
-    if workers.device == "gpu" and import_module("raymx.cluster.connection").Connection.would_be_private():
-        cuda.require_build()  # On a cluster only the workers need it, and they check for themselves.
+    if workers.device == "gpu":
+        from raymx.cluster.connection import Connection
+
+        if Connection.would_be_private():
+            cuda.require_build()  # On a cluster only the workers need it, and they check for themselves.
     return Device(mx.gpu(0) if workers.device == "gpu" else mx.cpu(), workers.group2ctx and dict(workers.group2ctx))
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from raymx.batch import Batch, BatchShape
+from raymx.coordinator.work import Attempt, Work
 from raymx.data.feeds import Feed, RowFeed
 from raymx.network.program import Program
 from raymx.plan.split import Split
-from raymx.runtime.work import Attempt, Work
 from raymx.splitting import checks
 from raymx.splitting.choice import choose_split
 from raymx.splitting.passes import Passes
@@ -18,7 +18,10 @@ _ONE_SLICE = Split.whole()
 
 
 class Splitting:
-    """Building one finds out whether the network keeps Python state, and `program` then says so."""
+    """A run's choices of how to cut its batches.
+
+    Building one finds out whether the network keeps Python state, and `program` then says so.
+    """
 
     def __init__(self, program: Program, feed: Feed, tell: Callable[[str], None]) -> None:
         """`tell` is given each line for the log once."""

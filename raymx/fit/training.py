@@ -6,49 +6,50 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from raymx import digests, events
+from raymx import events
 from raymx.checkpoint import format
 from raymx.checkpoint.archive import Found
+from raymx.checkpoint.resume import check_resumable, earlier_fits, moves_rows, other_order
+from raymx.checkpoint.storage import Storage
+from raymx.coordinator.coordinator import Coordinator
+from raymx.coordinator.work import Job
 from raymx.data import identity
-from raymx.data.classes import classes_of
 from raymx.data.feeds import Feed
-from raymx.data.source import Schema
+from raymx.data.source import Schema, classes_of
 from raymx.data.streams import Stream
 from raymx.errors import ClusterError, InputError
 from raymx.fit import setup
 from raymx.fit.evaluation import Evaluation
-from raymx.fit.first_state import resumed_state
-from raymx.fit.job_builder import JobBuilder
+from raymx.fit.job_builder import JobBuilder, resumed_state
 from raymx.fit.live_model import LiveModel
 from raymx.fit.loop import Loop
 from raymx.fit.position import Batches, Position, StreamBatches, open_batches
 from raymx.fit.request import FitRequest, offered
-from raymx.fit.resume import check_resumable, earlier_fits, moves_rows, other_order
 from raymx.fit.saving import DriverState, Saver
-from raymx.fit.signals import Interrupts
-from raymx.fit.storage import Storage
 from raymx.fit.trainer_state import TrainerState
 from raymx.metrics.accumulator import MetricAccumulator
 from raymx.model import Model
 from raymx.network.program import Program
 from raymx.network.tables import made_up_values
 from raymx.report import progress
-from raymx.runtime.coordinator import Coordinator
-from raymx.runtime.job import Job
+from raymx.runtime.signals import Interrupts
 from raymx.runtime.waiter import Abandoned
-from raymx.snapshot import Snapshot
+from raymx.shipping import digests
 from raymx.splitting.checks import is_mean
+from raymx.state.snapshot import Snapshot
 from raymx.tables.scratch import ScratchError
 
 
 class _Validation(NamedTuple):
+    """The held-out data, with the program and the metric that score them."""
+
     feed: Feed
     program: Program
     accumulator: MetricAccumulator
 
 
 class Training:
-    """Building one checks its input. Nothing starts until `run`."""
+    """One call of `fit`. Building one checks its input. Nothing starts until `run`."""
 
     def __init__(self, trainer_state: TrainerState, request: FitRequest) -> None:
         self._state = trainer_state

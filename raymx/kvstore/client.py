@@ -7,22 +7,39 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from raymx import messages as m
+from raymx import protocol as m
+from raymx.wire.codec import WireCodec
 from raymx.wire.packet import Network, Packet
-
-if TYPE_CHECKING:
-    from raymx.kvstore.rank_group import RankGroup
-    from raymx.kvstore.store import RayStore
 
 Request = Callable[[int], m.Request | m.Snap]  # Makes the message from its ticket.
 _BLOCKING_CALLS = {"wait_to_read", "asnumpy", "waitall", "save", "wait", "__getstate__"}
 
 
+class Group(Protocol):
+    """What the Client needs of a RankGroup."""
+
+    spec: m.GroupSpec
+    codec: WireCodec
+    queued_rounds: int
+    rounds: int
+
+    @property
+    def is_waiting(self) -> bool: ...
+
+    def take(self, packet: Packet) -> None: ...
+
+    def check_round(self) -> None: ...
+
+    def wait(self) -> None: ...
+
+
 class Client:
+    """A rank's requests to the launcher and the servers, and their answers."""
+
     def __init__(self, net: Network) -> None:
         """Call it on the script's thread."""
         self.net = net
@@ -31,8 +48,8 @@ class Client:
         self.whole_stores: dict[int, m.KeepWhole] = {}  # Those whose optimizer needs whole tensors.
         self.whole_tables: dict[int, m.KeepWhole] = {}  # Of those, the ones that need whole tables too.
         self.stopped: dict[int, m.Stopped] = {}  # By rank.
-        self.groups: dict[int, RankGroup] = {}
-        self.stores: weakref.WeakValueDictionary[int, RayStore] = weakref.WeakValueDictionary()  # By number.
+        self.groups: dict[int, Group] = {}
+        self.stores: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # RayStores, by number.
         self.store_count = 0
         self.clock = 0  # Counts what this rank has done together with all the others.
         self.set_clocks: dict[str, int] = {}  # And with some of them.
@@ -98,7 +115,7 @@ class Client:
         """For a store that raymx makes for itself. Every rank must ask in the same order."""
         return next(self._own_stores)
 
-    def add_store(self, store: "RayStore", number: int | None = None) -> int:
+    def add_store(self, store: Any, number: int | None = None) -> int:
         """Returns its number, which is the same on every rank."""
         if number is None:
             number = self.store_count
@@ -110,7 +127,7 @@ class Client:
         self.tick()
         return self.call(m.COORDINATOR, m.Barrier, arrays)
 
-    def add_group(self, group: "RankGroup") -> None:
+    def add_group(self, group: Group) -> None:
         self.groups = self.groups | {group.spec.number: group}  # A new dict, since other threads iterate over it.
 
     def keep_whole(self, store: int, *, tables_too: bool) -> None:
@@ -174,7 +191,7 @@ class Client:
     def rounds(self) -> dict[int, int]:
         return {number: group.rounds for number, group in self.groups.items()}
 
-    def pulse(self) -> m.Pulse:
+    def status(self) -> m.RankStatus:
         """The script waits for the others if it has asked them something, is in a blocking call, and uses no CPU."""
         before = self._clocks
         self._clocks = (time.monotonic(), time.process_time())
@@ -183,4 +200,4 @@ class Client:
         is_blocked = frame is not None and frame.f_code.co_name in _BLOCKING_CALLS
         has_asked = bool(self._open) or any(group.is_waiting for group in self.groups.values())
         waits = has_asked and is_blocked and is_idle and not self.net.is_sending
-        return m.Pulse(self._answers, waits, self.rounds())
+        return m.RankStatus(self._answers, waits, self.rounds())

@@ -11,11 +11,11 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from raymx import messages as m
+from raymx import protocol as m
 from raymx.kvstore.client import Client
-from raymx.kvstore.failures import answers
-from raymx.mxnet_private import gate, internals
-from raymx.mxnet_private.arrays import view
+from raymx.kvstore.errors import answers
+from raymx.mxnet_private import gate
+from raymx.mxnet_private.arrays import overwrite, view
 from raymx.wire.packet import Packet
 
 Ask = Callable[[Callable[[Packet], None], Sequence[np.ndarray]], None]  # Takes the answer's receiver, and the arrays.
@@ -94,7 +94,7 @@ class Collectives:
             gate.hold(staged, priority, lambda release: ask(partial(receive, release), buffers if inputs else ()))
             for array, stage in zip(outputs, staged):
                 if array.size:
-                    internals.overwrite(_shaped(array, stage.shape), stage)
+                    overwrite(_shaped(array, stage.shape), stage)
 
 
 def _shaped(array: Any, shape: tuple[int, ...]) -> Any:

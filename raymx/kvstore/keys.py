@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from raymx import messages as m
+from raymx import protocol as m
 from raymx.errors import listing, suggest
 from raymx.kvstore.client import Client
-from raymx.kvstore.cut_table import CutTable
-from raymx.kvstore.failures import StoreError, answers
-from raymx.kvstore.rank_group import RankGroup
-from raymx.runtime.group import codec_of
-from raymx.snapshot import Snapshot
+from raymx.kvstore.errors import StoreError, answers
+from raymx.kvstore.rank_group import CutTable, RankGroup
+from raymx.state.snapshot import Snapshot
+from raymx.wire.codec import codec_of
 from raymx.wire.packet import from_frames, to_frames
 
 Group = RankGroup | CutTable
@@ -24,12 +23,16 @@ Group = RankGroup | CutTable
 
 @dataclass(frozen=True)
 class KeyForm:
+    """A key's shape and dtype."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
     is_table: bool  # It was initialised as row-sparse, so only the servers hold it.
 
 
 class Keys:
+    """The keys of one store, and the group that each is in."""
+
     def __init__(self, client: Client, store: int, *, is_async: bool) -> None:
         self.forms: dict[m.Key, KeyForm] = {}
         self.unplaced: dict[m.Key, np.ndarray] = {}  # The values of the keys that are in no group.

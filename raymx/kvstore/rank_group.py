@@ -5,31 +5,34 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+import msgspec
+import mxnet as mx
 import numpy as np
 
-from raymx import messages as m
+from raymx import protocol as m
 from raymx.errors import listing
 from raymx.kvstore.client import Client
-from raymx.kvstore.failures import answers, error_of
-from raymx.mxnet_private import gate, internals
-from raymx.mxnet_private.arrays import view
+from raymx.kvstore.errors import answers, error_of
+from raymx.mxnet_private import gate
+from raymx.mxnet_private.arrays import rows_of, view
 from raymx.plan.gradients import Part, Rows, no_rows
-from raymx.runtime.gradient_buffers import GradientBuffers
-from raymx.runtime.group import codec_of
-from raymx.runtime.home import Home
+from raymx.wire.codec import codec_of
 from raymx.wire.packet import Packet
+from raymx.worker.home import GradientBuffers, Home
 
 _LEAST_SHARED_BYTES = 1 << 15  # Anything smaller is quicker through the socket.
 
 
 def gradient_rows(gradient: Any) -> Rows:
     if gradient.stype == "row_sparse":
-        return Rows(*internals.rows_of(gradient))
+        return Rows(*rows_of(gradient))
     return Rows(np.arange(len(gradient)), gradient.asnumpy())
 
 
 class RankGroup:
-    """Keys are given by their place in the group.
+    """A rank's view of one group of keys.
+
+    Keys are given by their place in the group.
 
     A push copies into the gradient buffer. MXNet's engine then holds that and `sources` until the round's result is
     there, so a pull is just a copy from `sources`, and neither call waits.
@@ -79,7 +82,7 @@ class RankGroup:
     def is_past(self, change: m.KeepWhole | None) -> bool:
         return change is not None and self.queued_rounds >= change.rounds.get(self.spec.number, 0)
 
-    def push(self, gradients: Mapping[int, Any], terms: Callable[..., m.Terms], priority: int) -> None:
+    def push(self, gradients: Mapping[int, Any], terms: Callable[..., m.UpdateSettings], priority: int) -> None:
         """Queues one round. `terms` is given the fields that follow from the gradients."""
         self.queued_rounds += 1
         if not self.spec.is_async:
@@ -150,7 +153,7 @@ class RankGroup:
             send()
         self.check_round()
 
-    def _send(self, keys: list[int], sparse: Mapping[int, Rows], terms: m.Terms) -> None:
+    def _send(self, keys: list[int], sparse: Mapping[int, Rows], terms: m.UpdateSettings) -> None:
         self.rounds += 1
         self._pushed = keys
         self.codec.compress_gradients(terms.compression)
@@ -202,3 +205,52 @@ class RankGroup:
         if release := self._release:
             self._release = None
             release(error)
+
+
+class CutTable:
+    """A large row-sparse key whose rows lie on several servers.
+
+    It serves as a RankGroup whose only key is the whole table.
+    """
+
+    def __init__(self, client: Client, parts: Sequence[RankGroup]) -> None:
+        self.parts = parts
+        edges = np.cumsum([0, *(part.spec.keys[0].shape[0] for part in parts)]).tolist()
+        self.spans = list(map(slice, edges, edges[1:]))
+        first = parts[0].spec
+        whole = msgspec.structs.replace(first.keys[0], shape=(edges[-1], *first.keys[0].shape[1:]))
+        self.spec = msgspec.structs.replace(first, keys=[whole])
+        self._client = client
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the optimizer of its next round needs it whole."""
+        return self.parts[0].is_past(self._client.whole_tables.get(self.spec.store))
+
+    def push(self, gradients: Mapping[int, Any], terms: Callable[..., m.UpdateSettings], priority: int) -> None:
+        ids, values = gradient_rows(gradients[0])
+        for part, span in zip(self.parts, self.spans):
+            within = slice(*np.searchsorted(ids, [span.start, span.stop]))
+            part.push({0: Rows(ids[within] - span.start, values[within])}, terms, priority)
+
+    def pull(self, targets: Mapping[int, Sequence[Any]], priority: int) -> None:
+        dense = [
+            array if array.stype == "default" else mx.nd.empty(array.shape, dtype=array.dtype) for array in targets[0]
+        ]
+        for part, span in zip(self.parts, self.spans):
+            part.pull({0: [array[span] for array in dense]}, priority)
+        for array, target in zip(dense, targets[0]):
+            if array is not target:
+                array.copyto(target)
+
+    def rows(self, key: int, ids: np.ndarray | None = None) -> np.ndarray:
+        """The ids are sorted."""
+        asked = []
+        for part, span in zip(self.parts, self.spans):
+            own = None if ids is None else ids[slice(*np.searchsorted(ids, [span.start, span.stop]))] - span.start
+            asked.append(part.ask_for_rows(0, own))
+        return np.concatenate([answer() for answer in asked])
+
+    def wait(self) -> None:
+        for part in self.parts:
+            part.wait()

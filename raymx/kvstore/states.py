@@ -7,19 +7,18 @@ from typing import Any, NamedTuple
 import mxnet as mx
 import numpy as np
 
-from raymx import messages as m
-from raymx import nesting
+from raymx import protocol as m
 from raymx.kvstore.client import Client
-from raymx.kvstore.cut_table import CutTable
-from raymx.kvstore.failures import answers
-from raymx.kvstore.rank_group import RankGroup
-from raymx.snapshot import SHARED, Snapshot, Stored
+from raymx.kvstore.errors import answers
+from raymx.kvstore.rank_group import CutTable, RankGroup
+from raymx.state import nesting
+from raymx.state.snapshot import SHARED, Snapshot, Stored
 
 
 class State(NamedTuple):
     """One key's optimizer state."""
 
-    forms: list[Any]  # How the arrays nest, as in raymx.nesting. A fused kernel's state has no form.
+    forms: list[Any]  # How the arrays nest, as in raymx.state.nesting. A fused kernel's state has no form.
     arrays: list[np.ndarray]
     shared: "State | None" = None  # What the optimizer on its server keeps for all keys.
 
@@ -31,6 +30,8 @@ class State(NamedTuple):
 
 
 class SavedKey(NamedTuple):
+    """A key's value and optimizer state, as the servers held them."""
+
     value: np.ndarray
     is_table: bool
     is_sparse: bool | None  # None if it has never been pushed.

@@ -12,17 +12,16 @@ from typing import Any, NamedTuple
 import mxnet as mx
 import numpy as np
 
-from raymx import messages as m
+from raymx import protocol as m
 from raymx import shipping
 from raymx.errors import InputError
 from raymx.kvstore.client import Client, Request
-from raymx.kvstore.cut_table import CutTable
-from raymx.kvstore.failures import StoreError, answers, error_of
+from raymx.kvstore.errors import StoreError, answers, error_of
 from raymx.kvstore.keys import Keys
-from raymx.kvstore.rank_group import RankGroup
+from raymx.kvstore.rank_group import CutTable, RankGroup
 from raymx.kvstore.states import SavedKey, State, fetch_keys, for_updater, send_states
-from raymx.mxnet_private import internals
-from raymx.mxnet_private.arrays import view
+from raymx.mxnet_private import learners, patches
+from raymx.mxnet_private.arrays import row_sparse, view
 from raymx.optim.schedule import fused_optimizer, is_row_wise
 from raymx.settings import two_bit_threshold
 from raymx.wire.packet import to_frames
@@ -38,25 +37,20 @@ def install(client: Client) -> None:
     def create(name: str = "local") -> Any:
         return RayStore(client, name) if isinstance(name, str) and "dist" in name.lower() else plain(name)
 
-    mx.kvstore.create = create
-    mx.kvstore.base.create = create
+    patches.replace(mx.kvstore, "create", create)
+    patches.replace(mx.kvstore.base, "create", create)
     for name in ("set_config", "set_state", "dump", "pause", "resume"):
-        setattr(mx.profiler, name, _not_for_servers(getattr(mx.profiler, name)))
+        patches.wrap(mx.profiler, name, _refuse_for_servers)
 
 
-def _not_for_servers(function: Callable[..., Any]) -> Callable[..., Any]:
+def _refuse_for_servers(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """MXNet would pass the call to a C++ store, and there is none."""
-
-    @wraps(function)
-    def refusing(*arguments: Any, **options: Any) -> Any:
-        if "server" in (*arguments, options.get("profile_process")):
-            raise StoreError(
-                f"mx.profiler.{function.__name__} with profile_process='server' is not supported, since raymx's "
-                "servers do not run MXNet's store. Use profile_process='worker'."
-            )
-        return function(*arguments, **options)
-
-    return refusing
+    if "server" in (*arguments, options.get("profile_process")):
+        raise StoreError(
+            f"mx.profiler.{function.__name__} with profile_process='server' is not supported, since raymx's "
+            "servers do not run MXNet's store. Use profile_process='worker'."
+        )
+    return function(*arguments, **options)
 
 
 def _by_key(keys: Any, values: Any) -> Arrays:
@@ -109,6 +103,8 @@ class _Function(NamedTuple):
 
 
 class RayStore(mx.kv.KVStore):
+    """MXNet's KVStore, served by raymx's parameter servers."""
+
     is_worker_node = True
     is_server_node = False
     is_scheduler_node = False
@@ -117,6 +113,7 @@ class RayStore(mx.kv.KVStore):
     def __init__(self, client: Client, name: str, number: int | None = None) -> None:
         """A negative `number` is for raymx's own stores, which are in no snapshot."""
         self.number = number if number and number < 0 else client.add_store(self, number)
+        _batch_optimizer_steps()
         self._client = client
         self._name = name
         self._number = self.number  # On the servers.
@@ -219,12 +216,12 @@ class RayStore(mx.kv.KVStore):
         for group, by_place in self._keys.by_group(gradients).items():
             group.push(by_place, self._terms(group, by_place), priority)
 
-    def _terms(self, group: RankGroup | CutTable, places: Mapping[int, Any]) -> Callable[..., m.Terms]:
+    def _terms(self, group: RankGroup | CutTable, places: Mapping[int, Any]) -> Callable[..., m.UpdateSettings]:
         """This rank's optimizer as it stands now. That is how a changed learning rate reaches the servers."""
         dtype = group.spec.keys[0].dtype
         is_compressed = dtype == "float32" or (dtype == "float16" and self.number < 0)  # Its sums are float32.
         compression = self._compression if is_compressed else None
-        terms = partial(m.Terms, self.rank, self._version, compression=compression)
+        terms = partial(m.UpdateSettings, self.rank, self._version, compression=compression)
         if (optimizer := getattr(self._updater, "optimizer", None)) is None:
             return partial(terms, 0.0, 1.0, [])
         rates = [(1, 1.0, 0.0)] * len(group.spec.keys)
@@ -232,7 +229,7 @@ class RayStore(mx.kv.KVStore):
             key = group.spec.keys[place].key
             wd = optimizer.wd * _multiplier(optimizer, key, "wd_mult")
             rates[place] = (
-                internals.count_update(optimizer, key),
+                learners.count_update(optimizer, key),
                 float(_multiplier(optimizer, key, "lr_mult")),
                 float(wd),
             )
@@ -292,7 +289,7 @@ class RayStore(mx.kv.KVStore):
                 values = group.rows(place, rows)
             else:
                 values = self._keys.unplaced[name][rows]
-            internals.row_sparse(rows, values, array.shape).copyto(array)
+            row_sparse(rows, values, array.shape).copyto(array)
 
     def set_gradient_compression(self, compression_params: Mapping[str, Any] | str) -> None:
         """MXNet's {"type": "2bit", "threshold": 0.5}, or {"type": "fp16"}."""
@@ -437,6 +434,8 @@ class RayStore(mx.kv.KVStore):
     _send_command_to_servers = send_command_to_servers
 
 
-internals.around_optimizer_steps(
-    lambda store: store.one_step() if isinstance(store, RayStore) else contextlib.nullcontext()
-)
+@patches.once
+def _batch_optimizer_steps() -> None:
+    learners.around_optimizer_steps(
+        lambda store: store.one_step() if isinstance(store, RayStore) else contextlib.nullcontext()
+    )

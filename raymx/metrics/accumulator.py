@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import mxnet as mx
 import numpy as np
 
-from raymx import nesting
 from raymx.batch import Batch
 from raymx.errors import InputError, gist, suggest
-from raymx.messages import RowRule
 from raymx.metrics.measures import Measure, Meter, higher_is_better
 from raymx.metrics.own_metrics import Figures, OwnMetric
 from raymx.network.outputs import factors_of, join
 from raymx.network.program import Outcome, Program, Reading, Target
 from raymx.plan.split import Split
+from raymx.protocol import RowRule
 from raymx.splitting.reductions import Reduction, Reductions, find_reductions
+from raymx.state import nesting
 
 _metric = mx.metric
 _SUMMED = {

@@ -1,5 +1,7 @@
-"""Moving arrays between NumPy's memory and MXNet's devices."""
+"""The memory of NDArrays: reading it, writing it, and moving it between NumPy and MXNet's devices."""
 
+import ctypes
+import math
 import os
 from typing import Any
 
@@ -9,12 +11,15 @@ import numpy as np
 from raymx.batch import is_sparse
 from raymx.mxnet_private.stderr_filter import filtered_stderr
 
+HOST = mx.cpu(0)
+IS_THREADED = os.environ.get("MXNET_ENGINE_TYPE") != "NaiveEngine"
+LIBRARY = mx.base._LIB
+
 if "MXNET_ENGINE_TYPE" in os.environ:  # As in our actors. The engine then announces itself when it starts.
     with filtered_stderr():
         mx.nd.waitall()
 
-HOST = mx.cpu(0)
-IS_THREADED = os.environ.get("MXNET_ENGINE_TYPE") != "NaiveEngine"
+
 mx.nd.ndarray.DLDataType.TYPE_MAP.setdefault("int8", (0, 8, 1))  # from_numpy lacks only the table entry.
 
 
@@ -62,3 +67,74 @@ class Staged:
         """Start the copy. `host` holds it once `source` can be read."""
         for source, target in zip(self._path[::-1], self._path[-2::-1]):
             source.copyto(target)
+
+
+def wait_to_write(array: Any) -> None:
+    """Waits until no operator reads or writes this array."""
+    mx.base.check_call(LIBRARY.MXNDArrayWaitToWrite(array.handle))
+
+
+def row_sparse(ids: np.ndarray, values: np.ndarray, shape: tuple[int, ...]) -> Any:
+    if not len(ids):  # MXNet reads a length of 0 as "unknown".
+        return mx.nd.sparse.zeros("row_sparse", shape, dtype=values.dtype)
+    return mx.nd.sparse.row_sparse_array((values, ids), shape=shape, dtype=values.dtype)
+
+
+def rows_of(array: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and values of a row-sparse NDArray."""
+    ids = array.indices.asnumpy()
+    return ids, array.data.asnumpy() if len(ids) else np.zeros((0, *array.shape[1:]), array.dtype)
+
+
+def put_in_order(array: Any) -> None:
+    """A convolution may have reordered it, and MXNet cannot copy into that. Any operator's output is in order again."""
+    mx.nd.zeros(array.shape, array.context, array.dtype, out=array.as_nd_ndarray())
+
+
+def overwrite(array: Any, value: Any) -> None:
+    """Copies a value into an NDArray, even one that a recorded pass or a convolution has used."""
+    with mx.autograd.pause(), mx.np_shape(mx.is_np_shape() or isinstance(array, mx.np.ndarray)):
+        if array.stype == "default" and len(array.shape) > 1:
+            put_in_order(array)
+        value.as_nd_ndarray().copyto(array.as_nd_ndarray())
+
+
+def memory_of(array: Any) -> np.ndarray:
+    """The values of a dense NDArray, to be read at once. On the host they are not copied."""
+    if array.ctx.device_type != "cpu":
+        return array.asnumpy()
+    array.wait_to_read()
+    dtype = np.dtype(array.dtype)
+    size = math.prod(array.shape) * dtype.itemsize
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address_of(array))), dtype)
+
+
+def write_values(array: Any, values: Any, request: str = "write") -> None:
+    """As an operator writes its output. On the host, MXNet's engine does not hear of it."""
+    if request == "null":
+        return
+    if array.ctx.device_type == "cpu" and isinstance(values, np.ndarray):
+        target = memory_of(array).reshape(values.shape)
+        target[...] = target + values if request == "add" else values
+        return
+    array = array.as_nd_ndarray()
+    values = to_ndarray(values, ctx=array.ctx) if isinstance(values, np.ndarray) else values
+    values = values.astype(array.dtype, copy=False).reshape(array.shape)
+    (array + values if request == "add" else values).copyto(array)
+
+
+def values_in_place(array: Any) -> np.ndarray:
+    """A table's values, which keep its NDArray alive. They are not copied if it is dense and on the host."""
+    if array.stype != "default" or array.ctx.device_type != "cpu":
+        return array.asnumpy()
+    array.wait_to_read()
+    memory: Any = (ctypes.c_uint8 * (array.size * np.dtype(array.dtype).itemsize)).from_address(address_of(array))
+    memory.owner = array
+    return np.frombuffer(memory, array.dtype).reshape(array.shape)
+
+
+def address_of(array: Any) -> int:
+    """Where a dense NDArray's values begin, in its device's memory."""
+    address = ctypes.c_void_p()
+    mx.base.check_call(LIBRARY.MXNDArrayGetData(array.handle, ctypes.byref(address)))
+    return address.value or 0

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import mxnet as mx
 
+from raymx.mxnet_private import patches
+
 _INPUT_NAMES = "_raymx_input_names"
 
 
@@ -25,7 +27,7 @@ def around_forward(hook: Callable[[Any, tuple[Any, ...]], Any]) -> None:
             mx.gluon.utils._check_all_np_ndarrays(results)
         return results
 
-    mx.gluon.Block.__call__ = call
+    patches.replace(mx.gluon.Block, "__call__", call)
 
 
 def is_only_a_graph(block: Any) -> bool:
@@ -100,7 +102,7 @@ def around_graphs(is_wanted: Callable[[], object], hook: Callable[[GraphCall], A
         finally:
             block._cached_op = operator
 
-    mx.gluon.HybridBlock._call_cached_op = call
+    patches.replace(mx.gluon.HybridBlock, "_call_cached_op", call)
 
 
 def _note_inputs(
@@ -121,7 +123,7 @@ def _note_inputs(
         plain(holder, *arguments, **options)
         note(holder)
 
-    setattr(owner, method, noting)
+    patches.replace(owner, method, noting)
 
 
 def around_executors(forward: Callable[[Any, bool], bool], backward: Callable[[Any, Any, bool], bool]) -> None:
@@ -147,8 +149,8 @@ def around_executors(forward: Callable[[Any, bool], bool], backward: Callable[[A
         if not (hasattr(executor, _INPUT_NAMES) and backward(executor, out_grads, bool(is_train))):
             plain_backward(executor, out_grads, is_train)
 
-    mx.executor.Executor.forward = hooked_forward
-    mx.executor.Executor.backward = hooked_backward
+    patches.replace(mx.executor.Executor, "forward", hooked_forward)
+    patches.replace(mx.executor.Executor, "backward", hooked_backward)
 
 
 def input_names(executor: Any) -> list[str]:

@@ -6,12 +6,14 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from raymx.mxnet_private.internals import LIBRARY
+from raymx.mxnet_private.arrays import LIBRARY
 
 _check = mx.base.check_call
 
 
 class Passes:
+    """The training passes of one executor."""
+
     def __init__(self, executor: Any) -> None:
         self._executor = executor
         self._handle = executor.handle

@@ -13,12 +13,14 @@ from typing import Any
 
 import mxnet as mx
 
-from raymx.mxnet_private.internals import LIBRARY
+from raymx.mxnet_private.arrays import LIBRARY
 
 Release = Callable[[str], None]
 
 
 class _OnComplete(ctypes.Structure):
+    """The struct by which an asynchronous operator tells MXNet's engine that it is done."""
+
     _fields_ = [
         ("callback", ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)),
         ("engine", ctypes.c_void_p),

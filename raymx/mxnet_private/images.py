@@ -5,8 +5,7 @@ import ctypes
 import mxnet as mx
 import numpy as np
 
-from raymx.mxnet_private.arrays import view
-from raymx.mxnet_private.internals import LIBRARY
+from raymx.mxnet_private.arrays import LIBRARY, view
 
 _check = mx.base.check_call
 
@@ -21,6 +20,8 @@ def _is_cut_short(encoded: bytes) -> bool:
 
 
 class ImageDecoder:
+    """Decodes one JPEG or PNG after another, in buffers that it keeps."""
+
     def __init__(self) -> None:
         self._operator = ctypes.c_void_p()
         _check(LIBRARY.NNGetOpHandle(b"_cvimdecode", ctypes.byref(self._operator)))

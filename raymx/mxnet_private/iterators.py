@@ -1,19 +1,23 @@
-"""The order and the position of MXNet's iterators, and a DataLoader's batches apart from its sampler."""
+"""The order and the position of MXNet's iterators, and the batches and seeds of a DataLoader's worker processes."""
 
 import base64
-import time
+import contextlib
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 
+from raymx.mxnet_private import patches
+
 _ORDER = "_raymx_order"
 _POSITION = "_raymx_position"
-_LONGEST_REREAD_S = 30.0
 _MOST_SAVED_ROWS = 1 << 22
 _plain_shuffle = mx.io.NDArrayIter._shuffle_data
+Pass = mx.gluon.data.dataloader._MultiWorkerIter
+Seeds = Sequence[int]
+_STATE = "_raymx_batches"
 
 
 def _noting_shuffle(iterator: Any) -> None:
@@ -22,10 +26,12 @@ def _noting_shuffle(iterator: Any) -> None:
     setattr(iterator, _ORDER, before[iterator.idx])
 
 
+@patches.once
 def _track_orders() -> None:
-    mx.io.NDArrayIter._shuffle_data = _noting_shuffle
+    patches.replace(mx.io.NDArrayIter, "_shuffle_data", _noting_shuffle)
 
 
+@patches.once
 def track_positions() -> None:
     """From now on, NDArrayIters note their order, and C++ iterators their passes and batches."""
     _track_orders()
@@ -41,8 +47,8 @@ def track_positions() -> None:
         setattr(iterator, _POSITION, (*earlier, fetches + 1))
         return fetch(iterator)
 
-    mx.io.MXDataIter.reset = noting_reset
-    mx.io.MXDataIter.next = noting_next
+    patches.replace(mx.io.MXDataIter, "reset", noting_reset)
+    patches.replace(mx.io.MXDataIter, "next", noting_next)
 
 
 def order_of(iterator: Any) -> np.ndarray:
@@ -86,20 +92,10 @@ def position_of(iterator: Any) -> tuple[int, ...]:
 
 
 def advance(iterator: Any, position: Sequence[int]) -> None:
-    """Its remainder and its generator cannot be set, so its passes are read again.
-
-    If that would take too long, it is only reset as often. The check of repeated steps then tells if that matters.
-    """
-    began = time.monotonic()
-    fetched = 0
-    owed = sum(position[:-1]) - sum(position_of(iterator))
-    is_quick = True
+    """Its remainder and its generator cannot be set, so its passes are read again."""
     while len(now := position_of(iterator)) < len(position):
-        if is_quick and now[-1] < position[len(now) - 1]:
+        if now[-1] < position[len(now) - 1]:
             next(iterator, None)
-            fetched += 1
-            seconds = time.monotonic() - began
-            is_quick = seconds < 1 or seconds * owed / fetched < _LONGEST_REREAD_S
         else:
             iterator.reset()
     for _ in range(position[-1] - now[-1]):
@@ -162,3 +158,95 @@ def use_for_next_pass(loader: Any, batches: Iterator[Any]) -> None:
     """Unless it has prefetched that pass already."""
     if loader._iter is None:
         loader._iter = batches
+
+
+class _Batches:
+    """What is known of one pass."""
+
+    def __init__(self, seeds: Seeds, first: int) -> None:
+        self.seeds = seeds
+        self.first = first  # The batches before it, which a restart has skipped.
+        self.rows: dict[int, Any] = {}  # Of the batches that are on their way, by number.
+
+
+class _Hooks:
+    """The functions that seed a DataLoader's worker processes."""
+
+    draw: Callable[[], Seeds] = staticmethod(tuple)
+    seed: Callable[[Seeds, int], None] | None = None
+    next_pass: _Batches | None = None
+
+
+def seed_workers(draw: Callable[[], Seeds], seed: Callable[[Seeds, int], None]) -> None:
+    """`draw()` gives each pass its seeds. A worker calls `seed(seeds, number)` before each batch."""
+    _Hooks.draw = draw
+    _Hooks.seed = seed
+    patches.replace(Pass, "_push_next", _push_next)
+
+
+def draw_seeds(loader: Any) -> Seeds:
+    """Those that this loader would draw for a pass that began now."""
+    return _Hooks.draw() if loader._num_workers else ()
+
+
+@contextlib.contextmanager
+def going_on(seeds: Seeds, skipped: int) -> Iterator[None]:
+    """A pass that begins within is the rest of one."""
+    _Hooks.next_pass = _Batches(seeds, skipped)
+    try:
+        yield
+    finally:
+        _Hooks.next_pass = None
+
+
+def _batches_of(batches: Any) -> _Batches:
+    if not hasattr(batches, _STATE):
+        setattr(batches, _STATE, _Hooks.next_pass or _Batches(_Hooks.draw(), 0))
+    return getattr(batches, _STATE)
+
+
+def _push_next(batches: Any) -> None:
+    state = _batches_of(batches)
+    state.rows.pop(batches._rcvd_idx - 1, None)
+    if (rows := next(batches._iter, None)) is not None:
+        _send(batches, batches._sent_idx, rows)
+        batches._sent_idx += 1
+
+
+def _send(batches: Any, number: int, rows: Any) -> None:
+    state = _batches_of(batches)
+    state.rows[number] = rows
+    seeds = state.seeds if batches._dataset is None else ()  # Threads share the script's generators.
+    work = (seeds, state.first + number, batches._worker_fn, rows, batches._batchify_fn, batches._dataset)
+    batches._data_buffer[number] = batches._worker_pool.apply_async(_load, work)
+
+
+def _load(seeds: Seeds, number: int, load: Callable[..., Any], *arguments: Any) -> Any:
+    if seeds and _Hooks.seed:
+        _Hooks.seed(seeds, number)
+    return load(*arguments)
+
+
+def is_pass(thing: Any) -> bool:
+    return type(thing) is Pass
+
+
+def batches_taken(batches: Any) -> int:
+    return batches._rcvd_idx
+
+
+def sampler_pass_of(batches: Any) -> Any:
+    return batches._iter
+
+
+def ahead_of(batches: Any) -> tuple[Seeds, list[tuple[int, Any]]]:
+    """Its seeds, and the rows of each batch that is on its way."""
+    state = _batches_of(batches)
+    return tuple(state.seeds), [(number, rows) for number, rows in state.rows.items() if number >= batches._rcvd_idx]
+
+
+def load_ahead(batches: Any, seeds: Seeds, ahead: Sequence[tuple[int, Any]]) -> None:
+    """In place of the batches that are on their way."""
+    _batches_of(batches).seeds = seeds
+    for number, rows in ahead:
+        _send(batches, number, rows)

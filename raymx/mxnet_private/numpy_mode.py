@@ -10,6 +10,8 @@ import mxnet as mx
 
 @dataclass(frozen=True)
 class NumpyMode:
+    """The two switches that `npx.set_np()` sets."""
+
     shapes: bool = False  # Scalars and empty arrays exist, and .params files have version 3.
     arrays: bool = False  # Gluon works on mx.np arrays.
 

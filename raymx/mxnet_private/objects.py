@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import mxnet as mx
 import numpy as np
 
-from raymx.mxnet_private import internals, iterators, loaders, local_stores
+from raymx.mxnet_private import gluon_parameters, iterators, learners
+from raymx.mxnet_private.arrays import overwrite
 
 # How a field's arrays and containers are saved. Those of a USUAL field are saved if they have changed. Those of a
 # SCRATCH field are written before they are read, so their values do not matter. Those of a WHOLE field are all saved.
@@ -21,7 +22,7 @@ _never_made = [  # They are bound to memory or data that a snapshot lacks.
     mx.executor.Executor,
     mx.io.DataIter,
     mx.gluon.data.DataLoader,
-    loaders.Pass,
+    iterators.Pass,
     mx.gluon.SymbolBlock,
     mx.module.executor_group.DataParallelExecutorGroup,
 ]
@@ -31,6 +32,8 @@ _OPTIMIZER_OF_A_MODULE = ("_optimizer", "_updater", "_kvstore", "_update_on_kvst
 
 
 class Field(NamedTuple):
+    """One named part of an object, and how a snapshot treats it."""
+
     value: Any
     mode: int = USUAL
     is_computed: bool = False  # Then `value` is a function, which is called only for a snapshot.
@@ -163,7 +166,7 @@ def _fill_parameter(parameter: Any, values: dict[str, Any]) -> None:
     is_fresh = values.pop("is_fresh")
     set_attributes(parameter, {"_var": getattr(parameter, "_var", None)} | values)
     if parameter._data:
-        internals.forget_first_value_action(parameter)
+        gluon_parameters.forget_first_value_action(parameter)
     if parameter._data and parameter._grad:
         mx.autograd.mark_variables(parameter._data, parameter._grad, parameter._grad_req)
         for data in parameter._data:
@@ -184,15 +187,15 @@ def _loader_fields(loader: Any, is_new: bool) -> dict[str, Field]:
     return {"_batch_sampler": Field(loader._batch_sampler), "_dataset": Field(loader._dataset)}
 
 
-@fields.register(loaders.Pass)
+@fields.register(iterators.Pass)
 def _pass_fields(batches: Any, is_new: bool) -> dict[str, Field]:
-    return {"_iter": Field(batches._iter), "ahead": Field(functools.partial(loaders.ahead_of, batches), WHOLE, True)}
+    return {"_iter": Field(batches._iter), "ahead": Field(functools.partial(iterators.ahead_of, batches), WHOLE, True)}
 
 
-@fill.register(loaders.Pass)
+@fill.register(iterators.Pass)
 def _fill_pass(batches: Any, values: dict[str, Any]) -> None:
     if "ahead" in values:
-        loaders.load_ahead(batches, *values["ahead"])
+        iterators.load_ahead(batches, *values["ahead"])
 
 
 @fields.register(mx.gluon.data.BatchSampler)
@@ -236,7 +239,7 @@ def _fill_module(module: Any, values: dict[str, Any]) -> None:
     for name, arrays in _arrays_of(module).items() if module.binded else ():
         for array, value in zip(arrays, saved.get(name, ())):
             if array is not value and array is not None and value is not None and array.shape == value.shape:
-                internals.overwrite(array, value)
+                overwrite(array, value)
 
 
 @fields.register(mx.mod.BucketingModule)
@@ -294,15 +297,15 @@ def _store_fields(store: Any, is_new: bool) -> dict[str, Field]:
     return {
         "type": Field(store.type),
         "updater": Field(store._updater),
-        "values": Field(functools.partial(local_stores.values_of, store), WHOLE, is_computed=True),
+        "values": Field(functools.partial(learners.values_of, store), WHOLE, is_computed=True),
     }
 
 
 @fill.register(mx.kv.KVStore)
 def _fill_store(store: Any, values: dict[str, Any]) -> None:
     if store.handle is None:
-        local_stores.open_in_place(store, values["type"])
-    local_stores.assign(store, values["values"])
+        learners.open_in_place(store, values["type"])
+    learners.assign(store, values["values"])
     with contextlib.suppress(KeyError):  # A function that could not be saved.
         if values["updater"] is not None:
             store._set_updater(values["updater"])

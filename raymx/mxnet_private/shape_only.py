@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -10,10 +11,11 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
+from raymx.mxnet_private import patches
+
 Form = tuple[tuple[int, ...], Any]  # A shape and a dtype.
 # Takes a method's name, the method itself, and its arguments.
 MethodHandler = Callable[..., Any]
-
 _METHODS = {
     mx.nd.NDArray: ["__getitem__", "__setitem__", "reshape", "detach", "as_np_ndarray", "asnumpy", "_at", "_slice"],
     mx.np.ndarray: ["__getitem__", "__setitem__", "detach", "as_nd_ndarray"],
@@ -60,17 +62,66 @@ def handling_methods(handler: MethodHandler) -> Iterator[None]:
     """Hands this thread's calls of the methods that make views or read values to `handler`."""
     thread = threading.get_ident()
 
-    def handled(name: str, plain: Any) -> Any:
-        def method(*arguments: Any, **options: Any) -> Any:
-            if threading.get_ident() != thread:
-                return plain(*arguments, **options)
-            return handler(name, plain, *arguments, **options)
-
-        return method
+    def handle(name: str, plain: Any, *arguments: Any, **options: Any) -> Any:
+        if threading.get_ident() != thread:
+            return plain(*arguments, **options)
+        return handler(name, plain, *arguments, **options)
 
     with _patching, contextlib.ExitStack() as stack:
         for kind, names in _METHODS.items():
             for name in names:
-                stack.callback(setattr, kind, name, vars(kind)[name])
-                setattr(kind, name, handled(name, vars(kind)[name]))
+                stack.enter_context(patches.wrapped(kind, name, functools.partial(handle, name)))
         yield
+
+
+class StandIn(mx.nd.NDArray):
+    """An NDArray that has a shape and no values.
+
+    Whatever reads values asks for the `handle`. It then gets that of `whole(key)`, which may raise instead.
+    """
+
+    stype = "default"
+    writable = False
+
+    def __init__(self, key: int, shape: tuple[int, ...], dtype: str, ctx: Any, whole: Callable[[int], Any]) -> None:
+        self.key = key
+        self._shape = shape
+        self._dtype = np.dtype(dtype).type
+        self._ctx = ctx
+        self._whole = whole
+
+    def __del__(self) -> None:
+        """There is nothing to free."""
+
+    @property
+    def handle(self) -> Any:
+        return self._whole(self.key).handle
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self._dtype
+
+    @property
+    def context(self) -> Any:
+        return self._ctx
+
+    ctx = context
+
+
+def replace_cached_op(layer: Any, make: Callable[[Any, Any], Any]) -> None:
+    """Whenever this HybridBlock has traced itself, it runs `make(its Symbol, its CachedOp)` in place of that."""
+    build = layer._build_cache
+
+    def build_and_replace(*inputs: Any, **options: Any) -> None:
+        build(*inputs, **options)
+        layer._cached_op = make(layer._cached_graph[1], layer._cached_op)
+
+    layer._build_cache = build_and_replace

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import mxnet as mx
 
-from raymx.mxnet_private.internals import LIBRARY
+from raymx.mxnet_private import patches
+from raymx.mxnet_private.arrays import LIBRARY
 
 # Takes the outputs' gradients, the arrays for the inputs' gradients, and the request for each of those.
 Backward = Callable[[Sequence[Any], Sequence[Any], Sequence[str]], None]
@@ -61,6 +62,8 @@ def may_need_gradient(array: Any) -> bool:
 
 
 class BackwardOptions(NamedTuple):
+    """The arguments of one backward pass."""
+
     retain_graph: bool
     create_graph: bool
     is_training: bool
@@ -78,4 +81,4 @@ def around_backward(hook: Callable[[Callable[[], None], BackwardOptions], None])
         hook(lambda: mx.base.check_call(plain(*arguments)), options)
         return 0
 
-    LIBRARY.MXAutogradBackwardEx = backward
+    patches.replace(LIBRARY, "MXAutogradBackwardEx", backward)

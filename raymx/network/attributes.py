@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 
 import mxnet as mx
 
-from raymx import shipping, sources
-from raymx.mxnet_private import internals
+from raymx import shipping
+from raymx.errors import InputError
+from raymx.mxnet_private import gluon_blocks, gluon_parameters
+from raymx.shipping import sources
 
 _SCALARS = (type(None), bool, int, float, str)
 _GLUON = (mx.gluon.Block, mx.gluon.Parameter, mx.gluon.ParameterDict)
@@ -158,6 +160,8 @@ class Saved(NamedTuple):
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles attributes, and leaves out the objects that both ends have."""
+
     dispatch_table = shipping.reducers
     shared: dict[int, Any]
     lacks_values: Callable[[Any], bool] | None
@@ -170,6 +174,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Reads what a _Pickler has written."""
+
     shared: dict[int, Any]
 
     def persistent_load(self, number: int) -> Any:
@@ -326,7 +332,7 @@ class Attributes:
 
 
 def _own_attributes(owner: Any) -> dict[str, Any]:
-    return internals.own_attributes(owner) if isinstance(owner, mx.gluon.Block) else dict(vars(owner))
+    return gluon_blocks.own_attributes(owner) if isinstance(owner, mx.gluon.Block) else dict(vars(owner))
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:
@@ -347,3 +353,51 @@ def _assign(owner: Any, name: str, value: Any) -> None:
         (owner if isinstance(owner, dict) else vars(owner)).pop(name, None)
     else:
         (owner if isinstance(owner, dict) else vars(owner))[name] = value
+
+
+def own_parameters_of(block: Any, loss: Any) -> dict[str, Any]:
+    owners = [each for each in (block, loss) if isinstance(each, mx.gluon.Block)]
+    return {name: parameter for owner in owners for name, parameter in owner.collect_params().items()}
+
+
+def parameters_of(block: Any, loss: Any) -> dict[str, Any]:
+    """Their own, and then those of other Blocks that they call."""
+    parameters = own_parameters_of(block, loss)
+    for layer in layers_of(block, loss):
+        parameters |= {name: each for name, each in layer.params.items() if name not in parameters}
+    return parameters
+
+
+def check_distinct_names(block: Any, loss: Any) -> None:
+    parameters = parameters_of(block, loss)
+    for layer in layers_of(block, loss):
+        for name in (name for name, each in layer.params.items() if parameters[name] is not each):
+            raise InputError(
+                f"the Block and its loss use two parameters that are both named {name!r}. Give one of their Blocks "
+                "another prefix."
+            )
+
+
+def forget_graphs(layers: Iterable[Any]) -> None:
+    for layer in layers:
+        gluon_blocks.forget_graph(layer)
+
+
+def blank_copy(block: Any, loss: Any, *, keeps_graphs: bool = False) -> tuple[Any, Any, dict[str, Any]]:
+    """A copy of both, and their parameters, which have no values. Either may be None.
+
+    A function that names one of their Blocks, as a loss with a penalty on weights does, is copied and names the copy.
+    Unless it `keeps_graphs`, hybridized layers trace themselves anew.
+    """
+    copied = {id(each) for each in (*layers_of(block, loss), *parameters_of(block, loss).values())}
+
+    def names_one(function: FunctionType) -> bool:
+        return any(id(each) in copied for each in gluon_objects_in(function, set()))
+
+    block, loss = shipping.clone((block, loss), "the Block", copies=names_one, shares_arrays=False)
+    parameters = parameters_of(block, loss)
+    for parameter in parameters.values():
+        gluon_parameters.densify(parameter)
+    if not keeps_graphs:
+        forget_graphs(layers_of(block, loss))
+    return block, loss, parameters

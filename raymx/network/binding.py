@@ -8,7 +8,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from raymx.mxnet_private import gate, internals
+from raymx.mxnet_private import arrays, gate
 from raymx.mxnet_private.arrays import HOST, Staged
 from raymx.network.program import GradientHooks, PendingKeys
 from raymx.plan.gradients import Rows, no_rows
@@ -96,12 +96,12 @@ class Binding:
         for staged, _ in self._fetched.values():
             staged.download()
         done: set[int] = set()  # Once handed over, a gradient must not be written again.
-        for keys, send_snapshot in early:
+        for keys, push in early:
             for key in set(keys) - done:
                 (self._fetched[key][0].source if key in self._fetched else self.gradients[key]).wait_to_read()
                 self._complete(key, idle, scale)
             done.update(keys)
-            send_snapshot()
+            push()
         mx.nd.waitall()
         for key in {*(self._fetched if scale == 1 else self.gradients), *idle} - done:
             self._complete(key, idle, scale)
@@ -109,7 +109,7 @@ class Binding:
             self._measure_aux(share)
         sparse = {key: no_rows(self._layout.tensors[key].shape, self._flat.dtype) for key in self._tables}
         for key in self._sparse:
-            ids, values = internals.rows_of(self.gradients[key])
+            ids, values = arrays.rows_of(self.gradients[key])
             kept = 0 if key in idle else len(ids)
             sparse[key] = Rows(ids[:kept], values[:kept].astype(self._flat.dtype, copy=False) * scale)
         return sparse

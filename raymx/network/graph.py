@@ -1,24 +1,56 @@
-"""Reading and rewriting a Symbol's graph, through its JSON."""
+"""Reading and rewriting a Symbol's graph, through its JSON. A rewrite applies to a Block's calls too."""
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import mxnet as mx
 
-from raymx.network.operators import LOSSES, OWN_LOSSES
-from raymx.network.rewrites import Rewrite
+from raymx.network.operators import BATCH_NORMS, LOSSES, OWN_LOSSES
 
+Rewrite = Callable[[str, dict[str, Any]], str]
+SYNC_BATCH_NORM = "_contrib_SyncBatchNorm"
 Node = dict[str, Any]
 SQUARE_SUM = "_square_sum"
 _RESHAPES = {"Reshape", "Flatten", "expand_dims", "squeeze", "_copy", "Cast"}
 _PICKS = (_RESHAPES - {"Cast"}) | {"slice", "slice_axis", "SliceChannel", "transpose"}
 _ROW_BY_ROW = {"null", "FullyConnected", "Convolution", "Deconvolution", "Activation", "Pooling", "BatchNorm"}
-_ROW_BY_ROW |= {"Dropout", "Flatten", "elemwise_add", "Embedding", "LeakyReLU", "LRN", "relu", "tanh", "sigmoid"}
-_ROW_BY_ROW |= {"_copy", "Cast", "clip", "_mul_scalar", "_div_scalar", "_plus_scalar", "_minus_scalar"}
 _RANDOM_PREFIXES = ("_random", "_sample", "_shuffle", "_image_random", "random_", "sample_")
 _RANDOM_NUMPY = {"uniform", "normal", "choice", "multinomial", "bernoulli", "random", "gamma", "exponential", "pareto"}
+
+
+def synchronised_ops(used: Collection[str], sync_batch_norm: bool | None) -> frozenset[str]:
+    """The operators to synchronise, in a network that is known to call those that are `used`."""
+    ops = frozenset([SYNC_BATCH_NORM] if sync_batch_norm is False else BATCH_NORMS)
+    return frozenset() if ops.isdisjoint(used) else ops
+
+
+def without_barrier(op: str, attrs: dict[str, Any]) -> str:
+    """SyncBatchNorm becomes BatchNorm. It would wait for `ndev` callers within one process, and there is only one."""
+    if op != SYNC_BATCH_NORM:
+        return op
+    attrs.pop("ndev", None)
+    attrs.pop("key", None)
+    return "BatchNorm"
+
+
+def as_in_inference(op: str, attrs: dict[str, Any]) -> str:
+    """Turns off batch statistics and dropout, though the pass is a training one."""
+    op = without_barrier(op, attrs)
+    if "BatchNorm" in op:
+        attrs["use_global_stats"] = "True"
+    elif op in ("Dropout", "RNN"):
+        attrs["p"] = "0"
+    return op
+
+
+_ROW_BY_ROW |= {"Dropout", "Flatten", "elemwise_add", "Embedding", "LeakyReLU", "LRN", "relu", "tanh", "sigmoid"}
+
+
+_ROW_BY_ROW |= {"_copy", "Cast", "clip", "_mul_scalar", "_div_scalar", "_plus_scalar", "_minus_scalar"}
+
+
 _RANDOM_NUMPY |= {"powerd", "weibull", "rayleigh", "logistic", "gumbel", "laplace", "shuffle"}
 
 
@@ -47,6 +79,8 @@ def scale_name(head: int) -> str:
 
 
 class Graph:
+    """A Symbol's nodes, in a form that can be read and changed."""
+
     def __init__(self, symbol: Any) -> None:
         self._json = json.loads(symbol.tojson(remove_amp_cast=False), strict=False)
         self.nodes: list[Node] = self._json["nodes"]

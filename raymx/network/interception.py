@@ -16,10 +16,10 @@ from typing import Any
 
 import mxnet as mx
 
-from raymx.mxnet_private.internals import LIBRARY
+from raymx.mxnet_private import patches
+from raymx.mxnet_private.arrays import LIBRARY
 from raymx.mxnet_private.numpy_mode import NumpyMode
-from raymx.network.graph import Graph, is_random
-from raymx.network.rewrites import Rewrite
+from raymx.network.graph import Graph, Rewrite, is_random
 from raymx.plan.rows import derive_seed
 
 _plain_invoke = mx.nd.register._imperative_invoke
@@ -30,6 +30,8 @@ Substitute = Callable[[str, Sequence[Any], dict[str, Any]], Sequence[Any]]
 
 
 class _ThreadState(threading.local):
+    """How this thread's operators are being changed."""
+
     rewrite: Rewrite | None = None
     substitute: Substitute | None = None
     invoke: Callable[..., Any] | None = None
@@ -132,11 +134,11 @@ def is_active() -> bool:
     return bool(_thread.invoke or _thread.rewrite or _thread.substitute or _thread.is_unhybridized)
 
 
-@cache
+@patches.once
 def install() -> None:
-    mx.nd.register._imperative_invoke = _invoke
-    mx.nd.CachedOp.__init__ = _cached_op
-    mx.gluon.HybridBlock._call_cached_op = _call
+    patches.replace(mx.nd.register, "_imperative_invoke", _invoke)
+    patches.replace(mx.nd.CachedOp, "__init__", _cached_op)
+    patches.replace(mx.gluon.HybridBlock, "_call_cached_op", _call)
 
 
 @cache

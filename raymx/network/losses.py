@@ -9,7 +9,7 @@ from typing import Any
 import mxnet as mx
 
 from raymx.errors import InputError
-from raymx.mxnet_private import internals
+from raymx.mxnet_private import gluon_parameters
 from raymx.network import operators as ops
 from raymx.network.graph import Graph
 
@@ -159,7 +159,7 @@ def gradients_of(arrays: Sequence[Any], parts: Sequence[Any]) -> list[Any]:
     """
     if heads := list(filter(is_recorded, parts)):
         mx.autograd.backward(heads, retain_graph=True)
-    return [each.grad.asnumpy() if internals.take_freshness(each) else None for each in arrays]
+    return [each.grad.asnumpy() if gluon_parameters.take_freshness(each) else None for each in arrays]
 
 
 def common_scale(scales: Sequence[float]) -> float | None:

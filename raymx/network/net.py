@@ -12,7 +12,7 @@ import numpy as np
 from raymx import limits, shipping
 from raymx.batch import Input, Sample, is_sparse
 from raymx.errors import InputError, listing, suggest
-from raymx.mxnet_private import internals
+from raymx.mxnet_private import gluon_blocks, pickling
 from raymx.network.losses import argument_counts
 from raymx.network.program import Program, Target
 
@@ -82,7 +82,7 @@ def check_dtype(name: str, dtype: Any) -> None:
 
 def check_amp(*, is_block: bool) -> None:
     """`amp.init` changes the operators of the process that calls it. A Symbol keeps that, and a Block does not."""
-    dtype = internals.amp_dtype()
+    dtype = gluon_blocks.amp_dtype()
     if dtype == "bfloat16":
         raise InputError("amp.init('bfloat16') is on, and raymx does not train in bfloat16. Leave that call out.")
     if dtype and is_block:
@@ -129,7 +129,7 @@ def input_dtype(array: Any, readers: Collection[str], floating: str) -> str:
 
 def loss_target(loss: Any, labels: int) -> Target:
     """What a loss function is after, as far as its class tells."""
-    options = internals.loss_options(loss)
+    options = gluon_blocks.loss_options(loss)
     mask = 1 if labels == 2 else None
     if isinstance(loss, _losses.SoftmaxCrossEntropyLoss) and options["sparse_label"]:
         return Target("loss", "classes", 0, axis=options["axis"], logits=True, mask=mask)
@@ -152,10 +152,10 @@ def labels_taken(loss: Any) -> int | None:
 
 def shippable_custom_ops(used: Collection[str] | None) -> dict[str, type]:
     """The registered CustomOps among `used`. If there is no telling which are, all those that pickle."""
-    props = internals.custom_ops()
+    props = pickling.custom_ops()
     if used is not None:
-        return internals.CustomOps({name: prop for name, prop in props.items() if name in used})
-    return internals.CustomOps({name: prop for name, prop in props.items() if shipping.can_pack(prop)})
+        return pickling.CustomOps({name: prop for name, prop in props.items() if name in used})
+    return pickling.CustomOps({name: prop for name, prop in props.items() if shipping.can_pack(prop)})
 
 
 def as_numpy(value: Any) -> np.ndarray:

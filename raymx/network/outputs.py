@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raymx.messages import RowRule
+from raymx.protocol import RowRule
 
 _TOLERANCE = 2e-3
 

@@ -11,15 +11,16 @@ import mxnet as mx
 import numpy as np
 
 from raymx.batch import Batch, BatchShape, Input
-from raymx.messages import Halves, Written
 from raymx.mxnet_private.arrays import to_ndarray
 from raymx.mxnet_private.numpy_mode import NumpyMode
 from raymx.network.attributes import Attributes, Variables
 from raymx.network.interception import seeded_custom_ops
 from raymx.network.losses import LossParts
+from raymx.network.outputs import measure_rule
 from raymx.network.tables import Fetch
 from raymx.plan.gradients import Rows
 from raymx.plan.layout import Layout
+from raymx.protocol import Halves, RowRule, Written
 from raymx.seeding import seeded
 
 PendingKeys = Sequence[Sequence[int]]  # Groups of keys whose weights are yet to come.
@@ -29,10 +30,13 @@ GradientHooks = Sequence[
 # What an evaluation reads: the outputs alone; the loss too; or both, with the outputs as they are while training.
 Reading = Literal["outputs", "losses", "as_trained"]
 Gradients = Sequence[np.ndarray | None]  # None for an array that the loss does not reach.
+_ROWS = 4  # The fewest that give two pieces of more than one row, which a `squeeze` would lose.
 
 
 @dataclass(frozen=True)
 class Device:
+    """The device that a worker computes on."""
+
     ctx: Any = field(default_factory=mx.cpu)
     group2ctx: Mapping[str, Any] | None = None
 
@@ -53,12 +57,14 @@ class Target:
 
 
 class Weights(NamedTuple):
+    """Where a pass finds the weights: a flat buffer, and a function for the rows of tables."""
+
     flat: np.ndarray  # The bytes of a Layout.
     fetch: Fetch  # For the rows of row-sparse tensors, which may be here or on the servers.
 
 
 class Counting(NamedTuple):
-    """For loss layers that divide by a count of valid values, which must be that of the whole batch."""
+    """The loss layers that divide by a count of valid values, and the way to add that up over the batch."""
 
     heads: Sequence[int]
     add_up: Callable[[np.ndarray], np.ndarray]  # Over all slices. It waits for them.
@@ -77,6 +83,8 @@ class Outcome(NamedTuple):
 
 
 class Runner(Protocol):
+    """Runs a Program's training passes on one worker."""
+
     attributes: Attributes  # Of its own copy of the Block and the loss.
 
     def refresh(self) -> None:
@@ -112,12 +120,16 @@ class Runner(Protocol):
 
 
 class Predictor(Protocol):
+    """Runs a Program's inference passes on one worker."""
+
     def run(self, batch: Batch, seed: int) -> Outcome:
         """Forward only. The batch may lack its labels."""
 
 
 @dataclass(kw_only=True)
 class Program(ABC):
+    """A network with its loss, made ready for some data."""
+
     custom_ops: dict[str, type]  # First, since they must be registered before a symbol that uses one is unpickled.
     inputs: list[Input]
     batch_shape: BatchShape  # Of the first batch.
@@ -131,7 +143,7 @@ class Program(ABC):
     parts: LossParts = field(default_factory=LossParts)
     has_sync_batch_norm: bool = False  # MXNet's own operator, which must not run as it is.
     synchronised_ops: frozenset[str] = frozenset()  # The BatchNorms that take their statistics from the whole batch.
-    is_in_team: bool = False  # Its passes run beside others, and their Team sees to `running_custom_ops`.
+    is_in_rendezvous: bool = False  # Its passes run beside others, and their Rendezvous sees to `running_custom_ops`.
     runs_own_code: bool = False  # Whether a pass runs any Python but MXNet's.
     written_by_trial: frozenset[str] = frozenset()  # The attributes that its first passes have changed.
     keeps_state: bool = False  # Then its passes hand their attributes on, and each batch runs whole.
@@ -204,7 +216,7 @@ class Program(ABC):
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.mode.active())
             stack.enter_context(seeded(seed))
-            if not self.is_in_team:
+            if not self.is_in_rendezvous:
                 stack.enter_context(self.running_custom_ops(seed or 0))
             yield
 
@@ -228,3 +240,19 @@ def _custom_op_errors() -> Iterator[None]:
     except mx.MXNetError as error:
         raise mx.MXNetError(f"{printed.getvalue()}{error}") from None
     print(end=printed.getvalue())
+
+
+def measure_outputs(program: Program, predictor: Predictor, batch: Batch) -> list[RowRule]:
+    """Runs a few rows whole and in two pieces. A `__layout__` attribute overrides what that shows."""
+    rows = min(_ROWS, max(2, batch.rows))
+    group = batch.pick(np.linspace(0, batch.rows - 1, rows).round().astype(int))
+    pieces = [group.pick(slice(0, rows // 2)), group.pick(slice(rows // 2, None))]
+    try:
+        whole, *parts = [predictor.run(each, 0).outputs for each in (group, *pieces)]
+        rules = [measure_rule(array, own, [each.rows for each in pieces]) for array, *own in zip(whole, *parts)]
+    except Exception:  # It takes one batch size only.
+        rules = [RowRule()] * len(program.output_names)
+    for place, axis in program.declared_row_axes().items():
+        if (rules[place].kind, rules[place].axis) != ("rows", axis):
+            rules[place] = RowRule("rows", axis)
+    return rules

@@ -10,11 +10,11 @@ import numpy as np
 
 from raymx.batch import is_sparse
 from raymx.errors import InputError
-from raymx.messages import Draw
-from raymx.mxnet_private import internals
+from raymx.mxnet_private.arrays import values_in_place
 from raymx.plan.layout import Tensor
-from raymx.plan.stripes import BOUND_VARIABLE, Stripes
+from raymx.protocol import Draw
 from raymx.tables.array import TableArray
+from raymx.tables.stripes import BOUND_VARIABLE, Stripes
 
 Fetch = Callable[[Mapping[int, np.ndarray]], Mapping[int, np.ndarray]]  # From ids to rows, both by key.
 KEEP_WHOLE = f"To keep the table whole in every process, set {BOUND_VARIABLE} above its number of values."
@@ -55,7 +55,7 @@ def renumbered(array: Any, places: np.ndarray, rows: int) -> Any:
 
 def kept_values(value: Any) -> TableArray:
     """A table's given values, on disk, where nothing that the user does to them reaches a run."""
-    return TableArray.of(internals.values_in_place(value), Stripes.of(value.shape)).on_disk()
+    return TableArray.of(values_in_place(value), Stripes.of(value.shape)).on_disk()
 
 
 def first_values(table: Tensor, initializer: Any, attrs: Mapping[str, Any], seed: int) -> TableArray:

@@ -13,8 +13,8 @@ import xxhash
 
 from raymx import seeding
 from raymx.errors import gist
-from raymx.mxnet_private import internals
-from raymx.mxnet_private.stand_in import replace_cached_op
+from raymx.mxnet_private import gluon_parameters
+from raymx.mxnet_private.shape_only import replace_cached_op
 from raymx.network.attributes import Attributes, layers_of
 from raymx.one_device.buffers import Form
 from raymx.one_device.program import Modes, Slot, Template, arrays_in
@@ -31,6 +31,8 @@ def odd_leaves(template: Template) -> list[str]:
 
 @dataclass
 class BlockTrace:
+    """The operators that one call of a Block has run, and what it has returned."""
+
     tracer: Tracer
     sources: list[int] = field(default_factory=list)  # The places of the weights, and then of the inputs.
     outputs: list[int] = field(default_factory=list)
@@ -48,6 +50,8 @@ class BlockTrace:
 
 
 class BlockTracer:
+    """Traces a copy of a Block at any number of rows."""
+
     def __init__(self, block: Any, parameters: Mapping[str, Any], weights: Mapping[str, Form], modes: Modes) -> None:
         """`block` is a blank copy. Of its `parameters`, only the `weights` have values in the original."""
         self.attributes = Attributes(block, None)
@@ -57,7 +61,7 @@ class BlockTracer:
         self._modes = modes
         self._tracer = Tracer()
         for name in parameters.keys() - weights.keys():
-            internals.cancel_initialisation(parameters[name])
+            gluon_parameters.cancel_initialisation(parameters[name])
         for layer in layers_of(block):
             if isinstance(layer, mx.gluon.HybridBlock):
                 replace_cached_op(layer, lambda *given: TracedGraph(lambda: self._tracer, *given))
@@ -88,7 +92,7 @@ class BlockTracer:
         tracer = trace.tracer
         weights = [tracer.new_array(WEIGHT, name, *form) for name, form in self._weights.items()]
         for name, array in zip(self._weights, weights):
-            internals.adopt(self._parameters[name], array)
+            gluon_parameters.adopt(self._parameters[name], array)
         slots = [each for each in arguments.leaves if isinstance(each, Slot)]
         inputs = [tracer.new_array(DATA, "", *form, is_numpy=slot.is_numpy) for form, slot in zip(forms, slots)]
         trace.sources = list(map(tracer.place_of, weights + inputs))

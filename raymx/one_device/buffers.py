@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from raymx.one_device.protocol import Piece
+from raymx.protocol.one_device import Piece
 
 Form = tuple[tuple[int, ...], str]  # A shape and a dtype.
 PIECE_BYTES = 1 << 20  # A home passes one on while the next is on its way.

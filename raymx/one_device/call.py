@@ -6,20 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from raymx import messages as m
+from raymx import protocol as m
 from raymx.network.outputs import cut_gradient, join
-from raymx.one_device import protocol as p
 from raymx.one_device.buffers import add_up, in_messages, piece_in
 from raymx.one_device.members import Members
 from raymx.one_device.plans import Plan
 from raymx.one_device.slice_runner import SliceGradients
 from raymx.one_device.weights import SharedWeights
 from raymx.plan.rows import derive_seed
+from raymx.protocol import one_device as p
 from raymx.wire.packet import to_frames
 
 
 class Call:
-    """It keeps all that its forward pass followed from, so workers that lack its tape can compute that again."""
+    """One call that is cut over the workers.
+
+    It keeps all that its forward pass followed from, so workers that lack its tape can compute that again.
+    """
 
     def __init__(
         self, members: Members, plan: Plan, weights: SharedWeights, inputs: Sequence[np.ndarray], seed: int | None

@@ -15,9 +15,9 @@ from raymx.mxnet_private import iterators
 from raymx.mxnet_private.numpy_mode import NumpyMode
 from raymx.network import interception
 from raymx.network.graph import may_draw
-from raymx.one_device import protocol as p
 from raymx.one_device.members import Members
 from raymx.plan.rows import derive_seed
+from raymx.protocol import one_device as p
 
 _IN_MEMORY = (mx.gluon.data.ArrayDataset, mx.gluon.data.SimpleDataset)
 _SCALARS = (type(None), bool, int, float, str)
@@ -26,6 +26,8 @@ _MOST_ITEMS = 32
 
 
 class SharedDataSet(NamedTuple):
+    """A DataLoader's data set, as the workers get it."""
+
     items: Any
     mode: NumpyMode
 

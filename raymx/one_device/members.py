@@ -4,15 +4,14 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from raymx import messages as m
+from raymx import protocol as m
+from raymx.coordinator.assigner import FIRST_PATIENCE_S, LEAST_PATIENCE_S, TIMES_USUAL, SliceAssigner
 from raymx.errors import RaymxError
-from raymx.one_device import protocol as p
 from raymx.one_device.buffers import in_messages, piece_in
 from raymx.one_device.relay import Summands
 from raymx.one_device.weights import SharedWeights
-from raymx.runtime.assigner import SliceAssigner
-from raymx.runtime.backups import FIRST_PATIENCE_S, LEAST_PATIENCE_S, TIMES_USUAL
-from raymx.runtime.generation import Member
+from raymx.protocol import one_device as p
+from raymx.runtime.members import Member
 from raymx.runtime.membership import Membership
 from raymx.runtime.waiter import Abandoned, Disrupted, Waiter
 from raymx.wire.packet import Packet, from_frames
@@ -22,6 +21,8 @@ _LOOK_S = 0.5  # Between two looks for new members, while no call is cut.
 
 
 class Members:
+    """The workers and servers of a one-device script."""
+
     def __init__(
         self, membership: Membership, tell: Callable[[str], None], report_wait: Callable[[str, float], None]
     ) -> None:
@@ -37,6 +38,7 @@ class Members:
         self._serving = 0
         self._ticket = 0
         self._owing: set[str] = set()
+        self._have_answered: set[str] = set()  # A worker's first pass may take long.
         self._answers: dict[str, Packet] = {}
         self._shown: set[tuple[str, int]] = set()  # Workers, with the weights whose memory they have got from us.
         self._patience_s = 0.0
@@ -94,7 +96,7 @@ class Members:
             raise membership.hopeless_error(doing)
         if any(each.leaving for each in membership.members.values()):
             return
-        generation = membership.form_generation(keeps_seats=False)
+        generation = membership.form_generation(keeps_order=False)
         here = self._net.peer.node_id
         near = [each for each in generation.workers if each.node_id == here]
         far = [each for each in generation.workers if here != each.node_id == generation.homes[each.name].node_id]
@@ -183,6 +185,7 @@ class Members:
         if message.ticket == self._ticket:
             self._owing.discard(packet.sender)
             self._answers[packet.sender] = packet
+            self._have_answered.add(packet.sender)
 
     def _on_summand(self, message: p.Gradients | p.PartialSum, packet: Packet) -> None:
         if message.generation == self.generation:
@@ -194,6 +197,7 @@ class Members:
         if len(busy) == len(self._assigned):
             self._all_busy_s = self._net.listened_s - self._began_s
         for worker in busy:
-            if worker.beat.busy_s > max(self._patience_s, TIMES_USUAL * self._all_busy_s):
+            patience_s = self._patience_s if worker.name in self._have_answered else FIRST_PATIENCE_S
+            if worker.beat.busy_s > max(patience_s, TIMES_USUAL * self._all_busy_s):
                 where = f"{worker.beat.busy_s:.0f} s at {worker.beat.where}"
-                self.membership.lose(worker, f"it hung for {where}, so the others do its work")
+                self.membership.declare_failed(worker, f"it hung for {where}, so the others do its work")

@@ -1,25 +1,33 @@
 """What is decided for each kind of call: how it is cut, or why it stays in the script's process."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from raymx.messages import RowRule
 from raymx.network import operators as ops
-from raymx.network.graph import may_draw
-from raymx.network.rewrites import SYNC_BATCH_NORM
+from raymx.network.graph import SYNC_BATCH_NORM, may_draw
 from raymx.one_device.buffers import Form
 from raymx.one_device.program import Modes, PassProgram
 from raymx.plan.slices import cut_batch
+from raymx.protocol import RowRule
 from raymx.splitting.rows import Flow, RowFollower, mixed
-from raymx.splitting.tracer import Node
+from raymx.splitting.tracer import CONSTANT, DATA, WEIGHT, Node
 
 Axes = tuple[int | None, ...]  # For each input, the axis of its rows. One that has none goes whole to every slice.
 Sizes = tuple[float, ...]  # The relative size of each slice.
 _MOST_WAYS = 12  # For each axis of the first input.
+# Rough figures for one core.
+_PRODUCT_S = 4e-11  # A multiplication and an addition within a matrix product.
+_VALUE_S = 1e-9  # One value of any operator's output.
+_WEIGHT_S = 1e-9  # Comparing and copying one weight, or adding up its gradients.
+_MOVED_VALUE_S = 4e-9  # Sending one value of an input or an output.
+_PLANNING_S = 3e-4  # A call's share of tracing one operator, here and on the workers.
+ROUND_TRIP_S = 1e-3
+_MATRIX_PRODUCTS = {"dot", "batch_dot", "_np_dot", "_npi_matmul", "_linalg_gemm", "_linalg_gemm2"}
 
 
 class Weight(NamedTuple):
@@ -46,6 +54,8 @@ def places_with(weights: Sequence[Weight], gradient: str, modes: Modes) -> tuple
 
 @dataclass(frozen=True)
 class Stay:
+    """Why a call stays in the script's process."""
+
     reason: str  # It follows "because it". Empty if that is not worth a line in the log.
     may_cut_layers: bool = True
     sizes: Sizes | None = None  # It holds only while the run has these slices.
@@ -53,6 +63,8 @@ class Stay:
 
 @dataclass(frozen=True)
 class TooSmall(Stay):
+    """A call stays because cutting it would not pay."""
+
     reason: str = "is too small to pay for being cut"
     may_cut_layers: bool = False
     gain: float = 1.0  # See `costs.gain`.
@@ -72,6 +84,8 @@ class Shared:
 
 @dataclass(eq=False, kw_only=True)
 class Plan:
+    """How a kind of call is cut, and how its outputs are joined."""
+
     shared: Shared
     sizes: Sizes
     row_ranges: Sequence[range]
@@ -147,3 +161,47 @@ class Planning(NamedTuple):
 
     sizes: Callable[[], Sizes]  # It waits for the first workers.
     share: Callable[[Any, Callable[[], PassProgram]], Shared]  # Programs that have equal keys are sent only once.
+
+
+def _size(node: Node) -> int:
+    return math.prod(node.shape or ())
+
+
+def _products(nodes: Sequence[Node], node: Node) -> int:
+    inputs = [nodes[place] for place in node.inputs]
+    if node.op == "FullyConnected" or "Convolution" in node.op:
+        weight = next((each for each in inputs[1:] if each.op == WEIGHT), inputs[1])
+        return _size(node) * math.prod((weight.shape or ())[1:])
+    if node.op == "Deconvolution":
+        return _size(inputs[0]) * math.prod((inputs[1].shape or ())[1:])
+    if node.op == "RNN":  # Each of its outputs is a node.
+        return math.prod((node.shape or ())[:2]) * _size(inputs[1])
+    if node.op in _MATRIX_PRODUCTS:
+        return _size(node) * (inputs[0].shape or (1,))[-1]
+    return 0
+
+
+def seconds_of(nodes: Sequence[Node], places: Iterable[int]) -> float:
+    """For the forward pass of these."""
+    computed = [nodes[place] for place in places if nodes[place].op not in (DATA, WEIGHT, CONSTANT)]
+    return sum(_products(nodes, node) * _PRODUCT_S + _size(node) * _VALUE_S for node in computed)
+
+
+def gain(
+    nodes: Sequence[Node],
+    places: Sequence[int],
+    outputs: Iterable[int],
+    *,
+    is_recording: bool,
+    runs_python: bool = False,
+) -> float:
+    """The time that two workers would save on these nodes, over the time that it takes to use them."""
+    weights = sum(_size(nodes[place]) for place in places if nodes[place].op == WEIGHT)
+    moved = sum(_size(nodes[place]) for place in [*outputs, *(each for each in places if nodes[each].op == DATA)])
+    spent_s = ROUND_TRIP_S + weights * _WEIGHT_S + moved * _MOVED_VALUE_S
+    saved_s = seconds_of(nodes, places) / 2
+    if is_recording:
+        return 3 * saved_s / (2 * spent_s)
+    if runs_python:  # As in a beam search, the next call may well have other shapes, and need a plan of its own.
+        spent_s += _PLANNING_S * sum(nodes[place].op not in (DATA, WEIGHT, CONSTANT) for place in places)
+    return saved_s / spent_s

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import mxnet as mx
 
-from raymx.mxnet_private import internals
+from raymx.mxnet_private import gluon_parameters
 from raymx.mxnet_private.numpy_mode import NumpyMode
-from raymx.network.attributes import Attributes, Variables
-from raymx.network.copies import blank_copy
+from raymx.network.attributes import Attributes, Variables, blank_copy
 from raymx.network.losses import as_list, with_leaves
 from raymx.one_device.buffers import Form
 
@@ -69,6 +68,8 @@ def arrays_in(nested: Any) -> list[Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class PassProgram:
+    """What a worker needs in order to run one kind of call."""
+
     modes: Modes
     names: tuple[str, ...]  # Of its weights, as are the places below.
     forms: tuple[Form, ...]
@@ -83,6 +84,8 @@ class PassProgram:
 
 @dataclass(frozen=True, kw_only=True)
 class GraphProgram(PassProgram):
+    """The PassProgram of a graph."""
+
     json: str
     inputs: tuple[str, ...]
     is_static: bool  # Whether the script has asked for static_alloc.
@@ -102,6 +105,8 @@ class GraphProgram(PassProgram):
 
 @dataclass(frozen=True, kw_only=True)
 class BlockCallProgram(PassProgram):
+    """The PassProgram of a Block whose own Python runs."""
+
     block: Any
     arguments: Template
     variables: Variables  # Those outside the Block that its code reads.
@@ -118,5 +123,5 @@ class BlockCallProgram(PassProgram):
     def open(self, weights: Sequence[Any]) -> Network:
         block, parameters = self.copy()
         for name, array in zip(self.names, weights):
-            internals.adopt(parameters[name], self.modes.numpy.convert(array))
+            gluon_parameters.adopt(parameters[name], self.modes.numpy.convert(array))
         return lambda inputs: arrays_in(block.forward(*self.arguments.fill(inputs)))

@@ -13,9 +13,9 @@ import mxnet as mx
 import numpy as np
 
 from raymx.errors import InputError, RaymxError
-from raymx.mxnet_private import internals, tape
-from raymx.mxnet_private.arrays import IS_THREADED, to_ndarray
-from raymx.network.batch_norm.operator import with_batch
+from raymx.mxnet_private import gluon_parameters, tape
+from raymx.mxnet_private.arrays import IS_THREADED, address_of, memory_of, row_sparse, rows_of, to_ndarray, write_values
+from raymx.network.batch_norm import with_batch
 from raymx.one_device.call import Call
 from raymx.one_device.members import Members
 from raymx.one_device.plans import Weight
@@ -80,7 +80,7 @@ class Sweep:
             for place in program.sparse + (program.dense if each.call.plan.may_skip_weights else ()):
                 weight = each.weights[place]
                 if id(weight.array) not in self._watched:
-                    self._watched[id(weight.array)] = (weight, internals.take_freshness(weight.array))
+                    self._watched[id(weight.array)] = (weight, gluon_parameters.take_freshness(weight.array))
 
     def go_through(self, recorded: Recorded, call: Call, targets: Sequence[Any], requests: Sequence[str]) -> None:
         if self.options.create_graph:
@@ -98,23 +98,23 @@ class Sweep:
         for place, (target, request) in of_weights.items():
             self._write_weights(call, place, recorded.weights[place].array, target, request, place in results[0].idle)
         for (place, (target, request)), *by_slice in zip(of_inputs.items(), *(each.inputs for each in results)):
-            internals.write_values(target, call.join_input_gradient(place, by_slice), request)
+            write_values(target, call.join_input_gradient(place, by_slice), request)
         self.done.append((recorded, call, results))
 
     def _write_weights(self, call: Call, place: int, array: Any, target: Any, request: str, is_idle: bool) -> None:
         if not is_idle:
             self._used.add(id(array))
         elif not self.options.has_variables:
-            is_only_term = internals.address_of(target) == internals.address_of(array.grad)
+            is_only_term = address_of(target) == address_of(array.grad)
             self._idle[id(array)] = (array, is_only_term)
             if is_only_term:
                 return
         if request == "write" and target.ctx.device_type == "cpu":
-            call.add_up(place, internals.memory_of(target))
+            call.add_up(place, memory_of(target))
         else:
             total = np.empty(target.size, target.dtype)
             call.add_up(place, total)
-            internals.write_values(target, total, request)
+            write_values(target, total, request)
 
     def finish(self) -> None:
         sparse: dict[int, list[Rows]] = {}
@@ -122,31 +122,33 @@ class Sweep:
             for places, values, momentum in results[0].statistics:
                 for place, statistics in zip(places, values):
                     array = recorded.weights[place].array
-                    running = internals.memory_of(array).astype(np.float64)
-                    internals.write_values(array, with_batch(running, statistics, momentum))
+                    running = memory_of(array).astype(np.float64)
+                    write_values(array, with_batch(running, statistics, momentum))
             for place, rows in (pair for each in results for pair in each.sparse.items()):
                 sparse.setdefault(id(recorded.weights[place].array), []).append(rows)
         for key, (weight, was_fresh) in self._watched.items():
-            is_written = internals.take_freshness(weight.array)
+            is_written = gluon_parameters.take_freshness(weight.array)
             if key in sparse:
                 _write_rows(weight.array.grad, sparse[key], adds=is_written or weight.accumulates)
             elif key in self._idle and key not in self._used:  # Autograd takes it for written.
                 is_written = not self._idle[key][1] and bool(weight.array.grad.asnumpy().any())
-            internals.set_freshness(weight.array, was_fresh or is_written or key in sparse)
+            gluon_parameters.set_freshness(weight.array, was_fresh or is_written or key in sparse)
 
 
 def _write_rows(gradient: Any, terms: list[Rows], *, adds: bool) -> None:
     """It gets just the rows that were looked up, since a lazy optimizer leaves the others alone."""
-    terms = [internals.rows_of(gradient), *terms] if adds else terms
+    terms = [rows_of(gradient), *terms] if adds else terms
     ids = functools.reduce(np.union1d, [own_ids for own_ids, _ in terms])
     values = np.zeros((len(ids), *gradient.shape[1:]), gradient.dtype)
     for own_ids, own_values in terms:
         values[np.searchsorted(ids, own_ids)] += own_values
     with mx.autograd.pause():
-        internals.row_sparse(ids, values, gradient.shape).copyto(gradient)
+        row_sparse(ids, values, gradient.shape).copyto(gradient)
 
 
 class Recorder:
+    """Puts cut calls on autograd's tape, and runs their backward passes."""
+
     def __init__(self, members: Members, forget: Callable[[int], None]) -> None:
         """`forget` is given the number of each call that will get no backward pass. It is for any thread."""
         self.seconds = 0.0  # In the backward passes that were cut.

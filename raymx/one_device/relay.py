@@ -5,10 +5,10 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from raymx import messages as m
-from raymx.one_device import protocol as p
+from raymx import protocol as m
 from raymx.one_device.buffers import add_up, in_messages, piece_in
-from raymx.runtime.collectives import Collectives
+from raymx.protocol import one_device as p
+from raymx.server.collectives import Collectives
 from raymx.wire.packet import Network, Packet
 from raymx.wire.segment import Segment
 
@@ -58,6 +58,8 @@ class Summands:
 
 
 class Relay:
+    """A node's link in the chain: it passes the weights on, and adds up its workers' gradients."""
+
     def __init__(self, net: Network) -> None:
         self.generation = 0
         self._net = net

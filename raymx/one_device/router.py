@@ -1,6 +1,7 @@
 """Decides for each call of a network whether it is cut, and has it run on the workers if so."""
 
 import contextlib
+import inspect
 import itertools
 import sys
 import time
@@ -8,13 +9,14 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import mxnet as mx
 
 from raymx.errors import InputError, WorkerError, cause_in
 from raymx.mxnet_private import tape
-from raymx.one_device import plans, second_derivatives
+from raymx.one_device import plans
 from raymx.one_device.buffers import Form
 from raymx.one_device.call import Call
 from raymx.one_device.members import Members
@@ -22,9 +24,12 @@ from raymx.one_device.plans import Plan, Planning, Shared, Stay, Weight
 from raymx.one_device.program import PassProgram
 from raymx.one_device.recording import Recorder
 from raymx.one_device.weights import SharedWeights, addresses_of
+from raymx.shipping import sources
 
 _MOST_PLANS = 1024
 _MOST_SHAPES = 4096
+_KEYWORD = "create_graph"
+_known: weakref.WeakKeyDictionary[CodeType, bool] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -44,11 +49,15 @@ class Known:
 
 
 class Cut(NamedTuple):
+    """A call that has run on the workers, with its outputs."""
+
     plan: Any
     outputs: list[Any]
 
 
 class Router:
+    """Remembers the plan for each kind of call, and runs the calls that are cut."""
+
     def __init__(self, members: Members) -> None:
         self.members = members
         self.seconds = 0.0  # In the forward passes that were cut.
@@ -94,7 +103,7 @@ class Router:
             return plan
         if len(plan.row_ranges) == 1 and self.members.membership.settings.device == "cpu":
             return Stay("has only one slice to run in", may_cut_layers=False)
-        if mx.autograd.is_recording() and second_derivatives.may_be_asked_for(sys._getframe()):
+        if mx.autograd.is_recording() and may_be_asked_for(sys._getframe()):
             return Stay("may need a second derivative: the code that calls it names create_graph", may_cut_layers=False)
         return plan
 
@@ -163,3 +172,52 @@ def problem_of_arrays(inputs: Sequence[Any], weights: Mapping[str, Weight]) -> S
     if len({each.ctx for each in [*inputs, arrays[-1]]}) > 1:
         return Stay("has arrays on several devices")
     return None
+
+
+def may_be_asked_for(frame: FrameType | None) -> bool:
+    while frame:
+        code = frame.f_code
+        if code not in _known:
+            is_ours = frame.f_globals.get("__name__", "").partition(".")[0] in ("mxnet", "raymx")
+            own = list(frame.f_locals.values()) if code.co_flags & inspect.CO_NEWLOCALS else []
+            _known[code] = not is_ours and _is_named(code, frame.f_globals, own)
+        if _known[code]:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _is_named(first: CodeType, variables: Mapping[str, Any], own: list[Any]) -> bool:
+    """In this code, or in any of the user's that it leads to."""
+    seen: set[CodeType] = set()
+    waiting = [(first, variables), *((each.__code__, each.__globals__) for it in own for each in _functions_of(it, ()))]
+    while waiting:
+        code, variables = waiting.pop()
+        if code in seen:
+            continue
+        seen.add(code)
+        for constant in code.co_consts:
+            if constant == _KEYWORD or (isinstance(constant, tuple) and _KEYWORD in constant):
+                return True
+            if isinstance(constant, CodeType):
+                waiting.append((constant, variables))
+        named = [each for name in code.co_names for each in _functions_of(variables.get(name), code.co_names)]
+        waiting += [(each.__code__, each.__globals__) for each in named]
+    return False
+
+
+def _functions_of(thing: Any, names: tuple[str, ...]) -> Iterator[FunctionType]:
+    """The user's: itself, its methods, or those of these names in a module."""
+    if isinstance(thing, FunctionType):
+        if sources.is_users_file(thing.__code__.co_filename):
+            yield thing
+    elif isinstance(thing, ModuleType):
+        for each in [vars(thing).get(name) for name in names] if sources.is_users(thing.__name__) else ():
+            yield from _functions_of(each, tuple(name for name in names if vars(thing).get(name) is not each))
+    else:
+        for kind in (thing if isinstance(thing, type) else type(thing)).__mro__:
+            for each in (
+                vars(kind).values() if sources.is_users(kind.__module__) or kind.__module__ == "__main__" else ()
+            ):
+                if isinstance(function := getattr(each, "__func__", each), FunctionType):
+                    yield from _functions_of(function, ())

@@ -11,7 +11,7 @@ from typing import Any
 
 from raymx import events
 from raymx.errors import RaymxError
-from raymx.mxnet_private import calls, internals, iterators, tape
+from raymx.mxnet_private import calls, iterators, learners, patches, tape
 from raymx.network import interception
 from raymx.one_device import block_calls, graph_calls, recording
 from raymx.one_device.graph_calls import ExecutorPasses
@@ -25,6 +25,8 @@ from raymx.runtime.membership import Membership
 
 
 class _ThreadState(threading.local):
+    """Whether this thread's calls may be cut just now."""
+
     def __init__(self) -> None:
         thread = threading.current_thread()
         self.is_the_scripts = not thread.name.startswith(("raymx", "Dummy"))  # Neither ours nor MXNet's.
@@ -45,10 +47,12 @@ def _forget_run() -> None:
     _run = None
 
 
-@functools.cache
+os.register_at_fork(after_in_child=_forget_run)  # As in a DataLoader's worker process.
+
+
+@patches.once
 def _install() -> None:
     interception.install()
-    os.register_at_fork(after_in_child=_forget_run)  # As in a DataLoader's worker process.
     calls.around_forward(
         lambda block, given: run.forward(block, given) if (run := _current()) else block.forward(*given)
     )
@@ -58,12 +62,12 @@ def _install() -> None:
         lambda *given: bool(run := _current()) and run is not None and run.executor_backward(*given),
     )
     tape.around_backward(_backward)
-    internals.replace_update_operators(_within_run(operators.adam_update), _within_run(operators.multi_sgd_mom_update))
+    learners.replace_update_operators(_within_run(operators.adam_update), _within_run(operators.multi_sgd_mom_update))
 
 
 def _within_run(operator: Callable[..., Any]) -> Callable[..., Any]:
     """The script's optimizer runs while the workers stand idle, so it gets the fused kernels."""
-    before = internals.update_operator(operator.__name__)
+    before = learners.update_operator(operator.__name__)
 
     @functools.wraps(operator)
     def update(*arrays: Any, **settings: Any) -> Any:

@@ -10,15 +10,14 @@ import mxnet as mx
 import numpy as np
 
 from raymx.errors import InputError
-from raymx.mxnet_private import internals
-from raymx.mxnet_private.arrays import HOST, Staged, to_ndarray, view
-from raymx.network import losses
-from raymx.network.batch_norm import operator
-from raymx.network.batch_norm.party import backward_pass
-from raymx.one_device import protocol as p
+from raymx.mxnet_private import gluon_parameters
+from raymx.mxnet_private.arrays import HOST, Staged, address_of, overwrite, rows_of, to_ndarray, values_in_place, view
+from raymx.network import batch_norm, losses
+from raymx.network.batch_norm import backward_pass
 from raymx.one_device.block_traces import BlockTracer
 from raymx.one_device.buffers import FlatLayout
 from raymx.one_device.program import BlockCallProgram, Network, PassProgram
+from raymx.protocol import one_device as p
 from raymx.wire.segment import Segment
 
 _MOST_NETWORKS = 32
@@ -68,12 +67,12 @@ class Arrays:
     def _new_copy(self, place: int, shared: np.ndarray) -> Any:
         copy = to_ndarray(shared, ctx=self._ctx)
         if shared.ndim < 2 and self._ctx == HOST:
-            self._vectors.append((internals.values_in_place(copy), shared))
+            self._vectors.append((values_in_place(copy), shared))
         else:
             self._copies.append((copy, view(shared)))
         if shared.ndim == 1:
-            self._places[internals.address_of(copy)] = place
-            operator.listeners[internals.address_of(copy)] = self
+            self._places[address_of(copy)] = place
+            batch_norm.listeners[address_of(copy)] = self
         return copy
 
     def refresh(self, version: int, *, may_reorder: bool) -> None:
@@ -84,7 +83,7 @@ class Arrays:
         if self._versions[True] != version and (may_reorder or self._ctx != HOST):
             self._versions[True] = version
             for copy, source in self._copies:
-                internals.overwrite(copy, source)
+                overwrite(copy, source)
 
     def gradient(self, place: int) -> Staged:
         if place not in self._gradients:
@@ -92,7 +91,7 @@ class Arrays:
         return self._gradients[place]
 
     def note_statistics(self, aux: Any, forward_pass: int, statistics: np.ndarray, momentum: float) -> None:
-        places = tuple(self._places[internals.address_of(each)] for each in aux)
+        places = tuple(self._places[address_of(each)] for each in aux)
         self._statistics.append((forward_pass, Statistics(places, statistics, momentum)))
 
     def take_statistics(self) -> list[Statistics]:
@@ -102,6 +101,8 @@ class Arrays:
 
 
 class _Opened(NamedTuple):
+    """A PassProgram that is bound to this worker's weights."""
+
     program: PassProgram
     arrays: Arrays
     weights: list[Any]  # Those that get a gradient are marked.
@@ -111,13 +112,18 @@ class _Opened(NamedTuple):
 
 @dataclass(eq=False)
 class Tape:
+    """What a slice's backward pass needs of its forward pass."""
+
     opened: _Opened
     inputs: list[Any]
     outputs: list[Any]
 
 
 class SliceRunner:
-    """Its methods are for one thread, since MXNet's generators and oneDNN's primitives belong to a thread."""
+    """Runs one slice of each call.
+
+    Its methods are for one thread, since MXNet's generators and oneDNN's primitives belong to a thread.
+    """
 
     def __init__(self, ctx: Any) -> None:
         self._ctx = ctx
@@ -195,7 +201,9 @@ class SliceRunner:
             with backward_pass():
                 if heads:  # Letting go of a graph spoils the others that read the same weights without a gradient.
                     mx.autograd.backward(heads, head_gradients, retain_graph=bool(tapes), train_mode=order.is_training)
-            idle = [place for place in program.dense + program.sparse if not internals.take_freshness(weights[place])]
+            idle = [
+                place for place in program.dense + program.sparse if not gluon_parameters.take_freshness(weights[place])
+            ]
             for place in program.dense:
                 gradient = arrays.gradient(place)
                 gradient.download()
@@ -203,5 +211,5 @@ class SliceRunner:
                 if place in idle:
                     gradient.host.fill(0)
             inputs = [tape.inputs[place].grad.asnumpy() for place in order.inputs]
-            sparse = {place: internals.rows_of(weights[place].grad) for place in program.sparse if place not in idle}
+            sparse = {place: rows_of(weights[place].grad) for place in program.sparse if place not in idle}
             return SliceGradients(inputs, sparse, idle, arrays.take_statistics())

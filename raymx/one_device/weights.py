@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from raymx.mxnet_private import internals
+from raymx.mxnet_private.arrays import address_of
 from raymx.one_device.buffers import FlatLayout, Form
-from raymx.one_device.protocol import Piece
+from raymx.protocol.one_device import Piece
 from raymx.wire.segment import Segment
 
 _compare = ctypes.CDLL(None).memcmp
@@ -26,6 +26,8 @@ class Reader(Protocol):
 
 
 class SharedWeights:
+    """A copy of a network's weights in shared memory, which follows the script's own."""
+
     def __init__(self, number: int, forms: Sequence[Form]) -> None:
         self.number = number
         self.layout = FlatLayout(forms)
@@ -77,4 +79,4 @@ def addresses_of(arrays: Sequence[Any]) -> list[int]:
     """Waits until they can be read there. Each is 0 if they are not on the host."""
     for array in arrays:
         array.wait_to_read()
-    return list(map(internals.address_of, arrays)) if arrays[0].ctx.device_type == "cpu" else [0] * len(arrays)
+    return list(map(address_of, arrays)) if arrays[0].ctx.device_type == "cpu" else [0] * len(arrays)

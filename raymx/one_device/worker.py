@@ -9,24 +9,28 @@ from typing import Any, NamedTuple
 import mxnet as mx
 import numpy as np
 
-from raymx import messages as m
+from raymx import protocol as m
 from raymx.network import cuda
 from raymx.network.operators import BATCH_NORMS
 from raymx.one_device import loading
-from raymx.one_device import protocol as p
 from raymx.one_device.program import BlockCallProgram
 from raymx.one_device.slice_runner import SliceRunner, Tape
-from raymx.runtime.job import Broadcasts
-from raymx.runtime.team import Lane, Team
+from raymx.protocol import one_device as p
+from raymx.runtime.jobs import Broadcasts
 from raymx.wire.packet import Network, Packet, from_frames, to_frames
+from raymx.worker.rendezvous import Rendezvous, SliceLink
 
 
 class _OpenCall(NamedTuple):
-    tapes: list[Tape]  # Like the lanes, one for each of this worker's slices.
-    lanes: Sequence[Lane]
+    """A call whose backward pass may yet come."""
+
+    tapes: list[Tape]  # Like the links, one for each of this worker's slices.
+    links: Sequence[SliceLink]
 
 
 class PassWorker:
+    """A worker that runs the slices of a one-device script's calls."""
+
     def __init__(self, net: Network, broadcasts: Broadcasts, job: p.PassJob) -> None:
         if job.device == "gpu":
             cuda.require_build()
@@ -44,7 +48,7 @@ class PassWorker:
         self._calls: dict[int, _OpenCall] = {}
         self._last_program = 0
         self._waiting: Packet | None = None  # An order whose weights are on their way.
-        self._running: tuple[Team, Callable[[list[Any]], None]] | None = None
+        self._running: tuple[Rendezvous, Callable[[list[Any]], None]] | None = None
 
     def receive_buffers(self, message: m.Message) -> list[np.ndarray]:
         return []
@@ -124,26 +128,26 @@ class PassWorker:
     def _begin(self, packet: Packet) -> None:
         order = packet.message
         self._have_threads(len(order.slices))
-        team = Team(self._net, self._adder, order, BATCH_NORMS)
+        rendezvous = Rendezvous(self._net, self._adder, order, BATCH_NORMS)
         prepare = self._forward if isinstance(order, p.Forward) else self._backward
-        passes, finish = prepare(order, from_frames(packet.arrays), team, time.perf_counter())
-        self._running = (team, finish)
-        team.start(self._threads, passes)
+        passes, finish = prepare(order, from_frames(packet.arrays), rendezvous, time.perf_counter())
+        self._running = (rendezvous, finish)
+        rendezvous.start(self._threads, passes)
         self._advance()
 
     def _advance(self) -> None:
         assert self._running
-        team, finish = self._running
+        rendezvous, finish = self._running
         try:
-            is_over = team.advance()
+            is_over = rendezvous.advance()
         except BaseException:  # As Ctrl-C in local mode.
             self.close()
             raise
         if is_over:
             self._running = None
-            finish(team.results())
+            finish(rendezvous.results())
 
-    def _forward(self, order: Any, by_slice: Any, team: Team, began: float) -> tuple[list[Any], Any]:
+    def _forward(self, order: Any, by_slice: Any, rendezvous: Rendezvous, began: float) -> tuple[list[Any], Any]:
         with mx.Context(self._ctx):
             program = self._broadcasts.get(order.program)
         if isinstance(program, BlockCallProgram) and order.program != self._last_program:
@@ -154,7 +158,7 @@ class PassWorker:
 
         def finish(results: list[tuple[Tape, list[np.ndarray]]]) -> None:
             if program.modes.is_recording:
-                self._calls[order.call] = _OpenCall([tape for tape, _ in results], team.lanes)
+                self._calls[order.call] = _OpenCall([tape for tape, _ in results], rendezvous.links)
             self._answer(order, began, [outputs for _, outputs in results])
 
         memory = self._memory[order.weights]
@@ -163,9 +167,9 @@ class PassWorker:
             partial(each.forward, order, piece, program, memory, inputs) for each, piece, inputs in each_slice
         ], finish
 
-    def _backward(self, order: Any, by_slice: Any, team: Team, began: float) -> tuple[list[Any], Any]:
-        tapes, lanes = self._calls.pop(order.call)
-        team.take_over(lanes)
+    def _backward(self, order: Any, by_slice: Any, rendezvous: Rendezvous, began: float) -> tuple[list[Any], Any]:
+        tapes, links = self._calls.pop(order.call)
+        rendezvous.take_over(links)
 
         def finish(results: list[Any]) -> None:
             sent = self._buffers_sent.get(order.weights, 0)

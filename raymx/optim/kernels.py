@@ -10,7 +10,7 @@ from numba import carray, types
 
 from raymx.jit import instruction, kernel
 from raymx.optim.spec import ADAGRAD, ADAM, ADD_CHANGE, IDLE, NAG, REPLACE, RMSPROP, SGD, SGD_MOMENTUM
-from raymx.plan.tree import ADD
+from raymx.plan.gradients import ADD
 
 Array = np.ndarray
 TINY = 1e-35  # See `_flushed`.
@@ -143,13 +143,8 @@ def update(
     constants: Array,
     weights: Array,
     states: Array,
-    checks: bool,
-) -> bool:
-    """`codes` and `rates` (learning rate, weight decay) are by piece; `states` lie as the gradient does.
-
-    If it `checks`, it stops at the first block whose sum is not finite, and returns False.
-    """
-    largest = np.finfo(scratch.dtype).max
+) -> None:
+    """`codes` and `rates` (learning rate, weight decay) are by piece; `states` lie as the gradient does."""
     stack = np.empty(len(scratch), np.int64)
     scale = constants[0]
     clip = constants[1]
@@ -169,8 +164,6 @@ def update(
         if code == IDLE:
             continue
         g = _summed(terms, program, start, length, scratch, stack)
-        if checks and not _is_finite(g, largest):
-            return False
         w = weights[blocks[row, 2] : blocks[row, 2] + length]
         if code == ADD_CHANGE:
             for at in range(length):
@@ -209,4 +202,3 @@ def update(
                 square = _flushed((one - decay) * step * step + decay * m[at], tiny)
                 m[at] = square
                 w[at] = _clipped(w[at] - lr * (step / np.sqrt(square + epsilon)), clip_weights)
-    return True

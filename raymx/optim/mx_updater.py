@@ -1,4 +1,4 @@
-"""MXNet's own updater, on tensors that live in NumPy memory."""
+"""MXNet's own updater, on tensors or on some rows of a table that live in NumPy memory."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -7,23 +7,24 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from raymx import nesting
-from raymx.mxnet_private import internals
-from raymx.mxnet_private.arrays import to_ndarray, view
-from raymx.optim.spec import KeyUpdate, OptimizerSpec
+from raymx.mxnet_private import learners
+from raymx.mxnet_private.arrays import row_sparse, to_ndarray, view, wait_to_write
+from raymx.optim.spec import KeyUpdate, OptimizerSpec, RowState, StateArray
 from raymx.plan.gradients import Rows
+from raymx.plan.layout import Tensor
 from raymx.plan.rows import derive_seed
 from raymx.seeding import seeded
-from raymx.snapshot import SHARED
+from raymx.state import nesting
+from raymx.state.snapshot import SHARED
 
-_SET_FOR_EACH_STEP = {"lr", "rescale_grad", "num_update", *internals.OPTIMIZER_COUNTS}
+_SET_FOR_EACH_STEP = {"lr", "rescale_grad", "num_update", *learners.OPTIMIZER_COUNTS}
 _DETERMINISTIC = ("Nadam", "LARS", "LBSGD")
 
 
 def call_updater(function: Callable[[Any, Any, Any], None], update: KeyUpdate) -> None:
     weight = view(update.weight)
     function(update.index, _as_ndarray(update.gradient, update.weight), weight)
-    internals.wait_to_write(weight)
+    wait_to_write(weight)
 
 
 def _as_ndarray(gradient: Any, weight: np.ndarray, scale: float = 1.0) -> Any:
@@ -32,11 +33,13 @@ def _as_ndarray(gradient: Any, weight: np.ndarray, scale: float = 1.0) -> Any:
     if weight.dtype == np.float16:
         values = values * scale
     if isinstance(gradient, Rows):
-        return internals.row_sparse(gradient.ids, values.astype(weight.dtype, copy=False), weight.shape)
+        return row_sparse(gradient.ids, values.astype(weight.dtype, copy=False), weight.shape)
     return to_ndarray(np.atleast_1d(values), weight.dtype)  # Outside NumPy mode, MXNet has no scalars.
 
 
 class MxUpdater:
+    """Applies any of MXNet's optimizers to whole tensors, and holds their state."""
+
     def __init__(self, spec: OptimizerSpec) -> None:
         self.spec = spec
         self._optimizer = copy.deepcopy(spec.optimizer)
@@ -62,7 +65,7 @@ class MxUpdater:
         optimizer.lr = learning_rate
         optimizer.rescale_grad = scale
         first = self.spec.first_update
-        internals.set_update_counts(optimizer, {each.index: first + each.number - 1 for each in updates})
+        learners.set_update_counts(optimizer, {each.index: first + each.number - 1 for each in updates})
         gradients = [_as_ndarray(each.gradient, each.weight, scale) for each in updates]
         weights = [view(np.atleast_1d(each.weight)) for each in updates]
         if any(each.weight.dtype == np.float16 for each in updates):
@@ -72,7 +75,7 @@ class MxUpdater:
         with seeded(seed):
             self._updater([each.index for each in updates], gradients, weights)
             for weight in weights:
-                internals.wait_to_write(weight)
+                wait_to_write(weight)
 
     def export(self, indices: Sequence[Any]) -> dict[Any, tuple[Any, list[np.ndarray]]]:
         """The state of these tensors, and under SHARED what the optimizer keeps for all together."""
@@ -96,3 +99,26 @@ class MxUpdater:
         fresh = self._optimizer.create_state_multi_precision(key, to_ndarray(np.atleast_1d(weight)))
         self._updater.states[key] = fresh if form is None else nesting.rebuild(form, leaves, fresh)
         self._updater.states_synced[key] = True
+
+
+def row_state(optimizer: Any, key: int, tensor: Tensor) -> RowState:
+    """A row-wise optimizer begins each array of its state with zeros, or with a copy of the weights."""
+    state = optimizer.create_state_multi_precision(key, mx.nd.ones((2, *tensor.shape[1:]), dtype=tensor.dtype))
+    form, leaves = nesting.flatten(state)
+    return RowState(form, tuple(StateArray(leaf.shape[1:], leaf.dtype.name, bool(leaf.any())) for leaf in leaves))
+
+
+class RowUpdater(MxUpdater):
+    """Applies an optimizer to some rows of a table, as if they were a tensor of their own."""
+
+    def update_rows(
+        self, key: int, arrays: Sequence[np.ndarray], gradient: Rows, number: int, learning_rate: float, scale: float
+    ) -> None:
+        """`arrays` are the rows' values and state, and are changed in place. The gradient's ids count those rows."""
+        states = [view(array) for array in arrays[1:]]
+        self._updater.states[key] = nesting.rebuild(self.spec.row_states[key].form, states)
+        self._updater.states_synced[key] = True
+        self.apply([KeyUpdate(key, gradient, arrays[0], number, None)], learning_rate, scale)
+        for state in states:
+            wait_to_write(state)
+        del self._updater.states[key]

@@ -6,13 +6,12 @@ MXNet's loops are not vectorised. Unlike them, these run on the caller's thread.
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 
-from raymx.mxnet_private import internals
+from raymx.mxnet_private.arrays import memory_of, wait_to_write
 
 LEAST_VALUES = 1 << 18  # A smaller tensor is not worth the wait for its gradient.
 
@@ -63,6 +62,7 @@ def _clip_of(settings: Mapping[str, Any]) -> float:
 def _run(kernel: str, arrays: Sequence[Any], numbers: Sequence[float]) -> None:
     weight, _, *states = arrays
     for array in (weight, *states):
-        internals.wait_to_write(array)
-    kernels = import_module("raymx.optim.kernels")  # Numba takes half a second.
-    getattr(kernels, kernel)(*map(internals.memory_of, arrays), *np.array([*numbers, kernels.TINY], np.float32))
+        wait_to_write(array)
+    from raymx.optim import kernels  # Numba takes half a second.
+
+    getattr(kernels, kernel)(*map(memory_of, arrays), *np.array([*numbers, kernels.TINY], np.float32))

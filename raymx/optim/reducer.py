@@ -4,16 +4,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
-from typing import TypeVar
 
 import numpy as np
 
 from raymx.optim import kernels
-from raymx.plan.gradients import Part, add_sparse
+from raymx.plan.gradients import Part, add_sparse, programs, run_program
 from raymx.plan.layout import BLOCK, Layout, Shard
-from raymx.plan.tree import programs, run_program
 
-T = TypeVar("T")
 _BLOCKS_FOR_A_THREAD = 64
 _DEEPEST_TREE = 16
 
@@ -44,6 +41,8 @@ def subtree_sums(parts: Sequence[Part], total: int) -> list[Sum]:
 
 
 class ShardReducer:
+    """Adds up and checks the gradients of one shard."""
+
     def __init__(self, layout: Layout, shard: Shard, threads: int) -> None:
         self.dtype = np.dtype(layout.gradient_dtype)
         self._layout = layout
@@ -58,13 +57,13 @@ class ShardReducer:
         self.blocks[:, 3] = np.minimum(self.blocks[:, 3], BLOCK)
         self._dense_blocks = int((self.blocks[:, 1] < shard.dense_size).sum())
         self._out: list[np.ndarray] = []
-        self._lanes: list[tuple[slice, np.ndarray]] = []  # For each thread, its blocks and its scratch memory.
+        self._threads_work: list[tuple[slice, np.ndarray]] = []  # For each thread, its blocks and its scratch memory.
         self.use_threads(threads)
 
     def use_threads(self, threads: int) -> None:
         threads = max(1, min(threads, len(self.blocks) // _BLOCKS_FOR_A_THREAD))
         edges = np.linspace(0, len(self.blocks), threads + 1).astype(int)
-        self._lanes = [
+        self._threads_work = [
             (slice(edges[at], edges[at + 1]), np.empty((2 * _DEEPEST_TREE, BLOCK), self.dtype)) for at in range(threads)
         ]
 
@@ -84,12 +83,15 @@ class ShardReducer:
             groups.append(np.stack([np.full_like(starts, place), in_gradient, in_weights, lengths], 1)[lengths > 0])
         return np.concatenate(groups)
 
-    def sweep(self, work: Callable[[slice, np.ndarray], T], *, in_one_piece: bool = False) -> list[T]:
+    def sweep(self, work: Callable[[slice, np.ndarray], None], *, in_one_piece: bool = False) -> None:
         """Call `work(some blocks, scratch memory)` until every block is covered."""
         if in_one_piece:
-            return [work(slice(None), self._lanes[0][1])]
-        others = [_pool().submit(work, *lane) for lane in self._lanes[1:]]
-        return [work(*self._lanes[0]), *(other.result() for other in others)]
+            work(slice(None), self._threads_work[0][1])
+            return
+        others = [_pool().submit(work, *each) for each in self._threads_work[1:]]
+        work(*self._threads_work[0])
+        for other in others:
+            other.result()
 
     def add_up(self, total: Sum, slot: int = 0) -> np.ndarray:
         """The sum as an array, valid until the next call with this `slot`."""

@@ -4,25 +4,23 @@ import contextlib
 import copy
 import inspect
 import io
-import itertools
 import math
 import threading
-from collections import deque
 from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
 
 import mxnet as mx
 
-from raymx import nesting
 from raymx.errors import InputError, gist, suggest
-from raymx.mxnet_private import internals
+from raymx.mxnet_private import learners
 from raymx.network.program import Program
 from raymx.optim import spec
-from raymx.optim.rows import row_state
+from raymx.optim.mx_updater import row_state
 from raymx.optim.spec import FusedOptimizer, OptimizerSpec
 from raymx.plan.layout import Split
 from raymx.settings import python_number
+from raymx.state import nesting
 
 _opt = mx.optimizer
 # These keep no state across tensors, so each tensor may be on any server.
@@ -30,7 +28,7 @@ _PER_TENSOR = {"SGD", "ccSGD", "NAG", "Adam", "AdaGrad", "RMSProp", "Signum", "F
 _PER_TENSOR |= {"Ftrl", "Adamax", "GroupAdaGrad", "Test"}
 _BY_NORM = {"LAMB"}  # Of those, the ones that scale a step by the whole tensor's norm.
 _NOT_SETTINGS = {"idx2name", "sym_info", "param_dict", "num_update", "aggregate_num", "allow_np_array"}
-_NOT_CHANGEABLE = _NOT_SETTINGS | {"lr", "rescale_grad", *internals.OPTIMIZER_COUNTS}
+_NOT_CHANGEABLE = _NOT_SETTINGS | {"lr", "rescale_grad", *learners.OPTIMIZER_COUNTS}
 _SCHEDULER = "lr_scheduler"
 
 
@@ -130,7 +128,7 @@ class Schedule:
         self._pristine = copy.deepcopy(self.optimizer.lr_scheduler)
         self._chosen: float | None = None
         self._scheduler = copy.deepcopy(self._pristine)
-        self._rates: deque[float] = deque()  # The scheduler's, from the next update on, as far as it was asked.
+        self._next_rate: float | None = None  # The scheduler's, once it has been asked.
         self._lock = threading.RLock()  # Any thread may ask for the rate.
         self.updates = 0
         self.is_loss_a_mean: bool | None = None  # None until a run has found out.
@@ -138,15 +136,14 @@ class Schedule:
     def count_update(self) -> None:
         with self._lock:
             self.updates += 1
-            if self._rates:
-                self._rates.popleft()
+            self._next_rate = None
 
     def move_to(self, updates: int, chosen: float | None) -> None:
         """Stand where a run stood after `updates` updates. A scheduler may keep state, so it is walked there."""
         with self._lock:
             self.updates = updates
             self._chosen = None
-            self._rates.clear()
+            self._next_rate = None
             self._scheduler = copy.deepcopy(self._pristine)
             for update in range(1, updates + 1) if self._scheduler else ():
                 self._scheduler(self.optimizer.begin_num_update + update)
@@ -183,8 +180,15 @@ class Schedule:
 
     @property
     def learning_rate(self) -> float:
-        """The rate of the next update."""
-        return self.next_rates(1)[0]
+        """The rate of the next update. A scheduler may keep state, so it is asked for each update once."""
+        with self._lock:
+            if (chosen := self.chosen) is not None:
+                return chosen
+            if not self._scheduler:
+                return float(self._given_lr)
+            if self._next_rate is None:
+                self._next_rate = float(self._scheduler(self.optimizer.begin_num_update + self.updates + 1))
+            return self._next_rate
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
@@ -192,15 +196,6 @@ class Schedule:
             self.optimizer.lr = _checked_rate(rate)
             self._seen_lr = self.optimizer.lr
             self._chosen = self.optimizer.lr
-
-    def next_rates(self, count: int) -> list[float]:
-        """A scheduler may keep state, so it is asked for each update once, and in order."""
-        with self._lock:
-            if (chosen := self.chosen) is not None or not self._scheduler:
-                return [float(self._given_lr) if chosen is None else chosen] * count
-            first = self.optimizer.begin_num_update + self.updates + 1
-            self._rates.extend([float(self._scheduler(first + ahead)) for ahead in range(len(self._rates), count)])
-            return list(itertools.islice(self._rates, count))
 
     def rescale(self, rows: int, *, gluon: bool) -> float:
         divides = self.divides_by_rows(gluon=gluon) and not self.is_loss_a_mean

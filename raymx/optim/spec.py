@@ -22,6 +22,8 @@ class FusedOptimizer:
 
 
 class StateArray(NamedTuple):
+    """The form of one array of a table's optimizer state."""
+
     row_shape: tuple[int, ...]
     dtype: str
     begins_as_copy: bool  # Of the weights. Otherwise it begins as zeros.
@@ -30,12 +32,14 @@ class StateArray(NamedTuple):
 class RowState(NamedTuple):
     """What the optimizer keeps for each row of a table."""
 
-    form: Any  # How the arrays nest. See raymx.nesting.
+    form: Any  # How the arrays nest. See raymx.state.nesting.
     arrays: tuple[StateArray, ...]
 
 
 @dataclass(frozen=True)
 class OptimizerSpec:
+    """The optimizer, as a server needs it."""
+
     fused: FusedOptimizer | None
     optimizer: Any  # MXNet's, for the tensors that no kernel covers; None if there are none.
     split: Split

@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from raymx.messages import GroupSpec
 from raymx.optim.spec import REPLACE, FusedOptimizer, KeyUpdate, OptimizerSpec
 from raymx.plan.gradients import Rows
+from raymx.protocol import GroupSpec
 
 
 class FunctionUpdater:
@@ -22,7 +21,9 @@ class FunctionUpdater:
     def apply(self, updates: Sequence[KeyUpdate], learning_rate: float, scale: float) -> None:
         for update in updates:
             if self._function:
-                import_module("raymx.optim.mx_updater").call_updater(self._function, update)
+                from raymx.optim.mx_updater import call_updater
+
+                call_updater(self._function, update)
             elif isinstance(update.gradient, Rows):
                 update.weight[...] = 0
                 update.weight[update.gradient.ids] = update.gradient.values
@@ -37,11 +38,13 @@ def shared_updater(installed: Any) -> Any:
     """The updater that serves all of a store's groups on one server."""
     if installed is None or callable(installed):
         return FunctionUpdater(installed)
-    schedule = import_module("raymx.optim.schedule")
+    from raymx.optim import schedule
+    from raymx.optim.mx_updater import MxUpdater
+
     spec = OptimizerSpec(
         schedule.fused_optimizer(installed), installed, "tensors", schedule.is_lazy(installed), (), (), 0
     )
-    return import_module("raymx.optim.mx_updater").MxUpdater(spec)
+    return MxUpdater(spec)
 
 
 def spec_for(shared: Any, group: GroupSpec) -> OptimizerSpec:

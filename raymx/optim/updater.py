@@ -1,18 +1,17 @@
 """Applies the optimizer to one shard, and owns that shard's optimizer state."""
 
 from collections.abc import Collection, Mapping, Sequence
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from raymx.messages import Chunk, Holdings, Written
 from raymx.optim import kernels
 from raymx.optim.reducer import ShardReducer, Sum
 from raymx.optim.spec import ADAM, ADD_CHANGE, IDLE, STATES, FusedOptimizer, KeyUpdate, OptimizerSpec
 from raymx.plan.gradients import Part, Rows
 from raymx.plan.layout import Layout, Shard
-from raymx.snapshot import SHARED, Snapshot
+from raymx.protocol import Chunk, Holdings, Written
+from raymx.state.snapshot import SHARED, Snapshot
 
 
 class ShardUpdater:
@@ -39,16 +38,14 @@ class ShardUpdater:
         self._unfused = [place for place, code in enumerate(self._codes) if code == IDLE]
         self._other: Any = None
         if shard.sparse or any(tensors[place].kind == "dense" for place in self._unfused):
-            self._other = spec.shared_updater or import_module("raymx.optim.mx_updater").MxUpdater(spec)
+            from raymx.optim.mx_updater import MxUpdater  # A server of fused kernels imports no MXNet.
+
+            self._other = spec.shared_updater or MxUpdater(spec)
 
     @property
     def counts(self) -> list[int]:
         """Updates so far, by key."""
         return self._counts.tolist()
-
-    @property
-    def is_all_fused(self) -> bool:
-        return not (self._unfused or self._other)
 
     def set_rates(self, rates: Sequence[tuple[int, float, float]], *, never_back: bool) -> None:
         """By key: the number of the next update, lr_mult and wd. With `never_back`, a lower number is ignored."""
@@ -74,32 +71,17 @@ class ShardUpdater:
 
         `touched` has the rows of the dense keys whose gradient was row-sparse. A lazy optimizer updates only those.
         """
-        self._count_update(idle)
+        self._counts += self._is_trained
+        if idle:
+            self._counts[list(idle)] -= 1
         if len(self._unfused) < len(self._keys):
             self._apply_fused(total, learning_rate, scale, idle, touched if self._spec.lazy else None)
         if self._unfused or self._other:
             self._apply_unfused(total, learning_rate, scale, idle, touched or {})
 
-    def apply_unseen(self, total: Sum, learning_rate: float, scale: float, idle: Collection[int]) -> bool:
-        """For fused kernels and a sum that nobody has inspected. False if it is not finite, which spoils the shard."""
-        self._count_update(idle)
-        return self._apply_fused(total, learning_rate, scale, idle, None, checks=True)
-
-    def _count_update(self, idle: Collection[int]) -> None:
-        self._counts += self._is_trained
-        if idle:
-            self._counts[list(idle)] -= 1
-
     def _apply_fused(
-        self,
-        total: Sum,
-        learning_rate: float,
-        scale: float,
-        idle: Collection[int],
-        touched: Mapping | None,
-        *,
-        checks: bool = False,
-    ) -> bool:
+        self, total: Sum, learning_rate: float, scale: float, idle: Collection[int], touched: Mapping | None
+    ) -> None:
         fused = self._fused
         dtype = self.reducer.dtype
         codes = np.where(np.isin(self._keys, list(idle)), IDLE, self._codes) if idle else self._codes
@@ -112,13 +94,12 @@ class ShardUpdater:
         rates[:, 0] = learning_rates
         rates[:, 1] = self._wds[self._keys]
         constants = [scale, fused.clip, fused.decay, fused.decay2, fused.epsilon, fused.clip_weights, 1, kernels.TINY]
-        arguments = (codes, rates, np.array(constants, dtype), self._weights.view(dtype), self._states, checks)
+        arguments = (codes, rates, np.array(constants, dtype), self._weights.view(dtype), self._states)
         blocks = self.reducer.blocks_of_rows(touched) if touched else self.reducer.blocks
-        are_finite = self.reducer.sweep(
+        self.reducer.sweep(
             lambda some, scratch: kernels.update(blocks[some], total.terms, total.program, scratch, *arguments),
             in_one_piece=bool(touched),
         )
-        return all(are_finite)
 
     def _apply_unfused(
         self, total: Sum, learning_rate: float, scale: float, idle: Collection[int], touched: Mapping[int, list[int]]
@@ -206,6 +187,6 @@ def warm_up(dtype: str, *, needs_mxnet: bool) -> None:
     head = (no_blocks, total.terms, total.program, scratch)
     kernels.inspect(*head, False, np.zeros(0))
     kernels.add_up(*head, flat)
-    kernels.update(*head, np.zeros(0, np.int64), scratch, flat, flat, scratch, False)
+    kernels.update(*head, np.zeros(0, np.int64), scratch, flat, flat, scratch)
     if needs_mxnet:
-        import_module("raymx.optim.mx_updater")
+        import raymx.optim.mx_updater  # noqa: F401

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from raymx.errors import listing
-from raymx.messages import Collective
-from raymx.plan.tree import programs, run_program
+from raymx.plan.gradients import programs, run_program
+from raymx.protocol import Collective
 
 Arrays = Sequence[np.ndarray]
 _REDUCTIONS: dict[str, np.ufunc] = {

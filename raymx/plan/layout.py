@@ -35,6 +35,8 @@ class Tensor:
 
 
 class Piece(NamedTuple):
+    """A run of one tensor's values."""
+
     key: int
     start: int
     stop: int

@@ -1,4 +1,4 @@
-"""Who should run where, and what a loss means."""
+"""Who should run where, which server is whose replica, and what a failure means."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,8 @@ _SLOWEST_LOAD_S = 30.0  # Loading libraries can hold the GIL, and with it the he
 
 @dataclass(frozen=True)
 class Node:
+    """A machine of the cluster, and how many workers it holds."""
+
     id: str
     slots: int  # Workers that it could hold.
     free: int  # Of those, how many nobody uses. Ray's figure lags, so it is only a preference.
@@ -20,6 +22,8 @@ class Node:
 
 
 class PlacedMember(NamedTuple):
+    """A member, and the node that it is on."""
+
     name: str
     role: Role
     node_id: str
@@ -28,6 +32,8 @@ class PlacedMember(NamedTuple):
 
 @dataclass
 class Staffing:
+    """The members to start, and those to retire."""
+
     start: list[tuple[Role, str]] = field(default_factory=list)
     retire: dict[str, str] = field(default_factory=dict)  # Name and reason.
 
@@ -193,3 +199,17 @@ def is_hopeless(deaths: Sequence[Death]) -> bool:
     Any number of members may die together by bad luck; not so their replacements, again and again.
     """
     return any(death.predecessors >= 3 for death in deaths) or len({death.generation for death in deaths}) >= 32
+
+
+def choose_holders(nodes: Sequence[str], replicas: int) -> list[list[int]]:
+    """Given each server's node, the places of the servers that hold what it owns: itself, and then its replica."""
+    count = len(nodes)
+    holders = [[place] for place in range(count)]
+    copies: Counter[int] = Counter()
+    for place in range(count) if replicas > 1 and count > 1 else ():
+        others = [(place + ahead) % count for ahead in range(1, count)]
+        apart = [other for other in others if nodes[other] != nodes[place]]
+        replica = min(apart or others, key=copies.__getitem__)
+        copies[replica] += 1
+        holders[place].append(replica)
+    return holders

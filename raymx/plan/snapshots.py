@@ -3,20 +3,20 @@
 import math
 from collections.abc import Sequence
 
-_REMEMBERED_LOSSES = 4
+_REMEMBERED_FAILURES = 4
 _SHORTEST_INTERVAL_S = 0.1
 
 
-def time_between_losses(began: float, losses: Sequence[float], now: float) -> float:
-    """The recent mean, from the times of the losses so far. It grows while none comes."""
-    if not losses:
+def time_between_failures(began: float, failures: Sequence[float], now: float) -> float:
+    """The recent mean, from the times of the failures so far. It grows while none comes."""
+    if not failures:
         return math.inf
-    count = min(len(losses), _REMEMBERED_LOSSES)
-    return (now - [began, *losses][-count - 1]) / count
+    count = min(len(failures), _REMEMBERED_FAILURES)
+    return (now - [began, *failures][-count - 1]) / count
 
 
-def snapshot_interval(cost_s: float, calm_interval_s: float, between_losses_s: float) -> float:
-    """Snapshots take cost / interval of the time, and replays interval / 2 in each loss. This is their least sum."""
-    if math.isinf(between_losses_s):
+def snapshot_interval(cost_s: float, calm_interval_s: float, between_failures_s: float) -> float:
+    """Snapshots take cost / interval of the time, and replays interval / 2 in each failure. This is their least sum."""
+    if math.isinf(between_failures_s):
         return calm_interval_s
-    return min(calm_interval_s, max(_SHORTEST_INTERVAL_S, math.sqrt(2 * cost_s * between_losses_s)))
+    return min(calm_interval_s, max(_SHORTEST_INTERVAL_S, math.sqrt(2 * cost_s * between_failures_s)))

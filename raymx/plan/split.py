@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from raymx.messages import Halves, RowRule
+from raymx.protocol import Halves, RowRule
 
 # What a loss on a slice divides by: nothing, the slice's rows, or the values that a loss layer counts as valid.
 Weighting = Literal["sum", "rows", "valid"]
@@ -12,7 +12,10 @@ Weighting = Literal["sum", "rows", "valid"]
 
 @dataclass(frozen=True)
 class Split:
-    """Each slice computes its own loss, unless there are `halves` or the batch `is_whole`."""
+    """How one batch is computed.
+
+    Each slice computes its own loss, unless there are `halves` or the batch `is_whole`.
+    """
 
     is_whole: bool = False
     halves: Halves | None = None

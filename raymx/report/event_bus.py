@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from raymx import errors, events, redaction
+from raymx import errors, events
+from raymx.checkpoint import redaction
 
 logger = logging.getLogger("raymx")
 _WARNINGS = (events.MemberLost, events.Waiting, events.StepSkipped, events.CheckpointFailed)
@@ -29,6 +30,8 @@ logger.addHandler(_Fallback(logging.INFO))
 
 
 class EventBus:
+    """Passes each event to the log, the journal and the callbacks."""
+
     def __init__(self, *, verbose: bool, around_callbacks: Callable[[], AbstractContextManager[None]]) -> None:
         self._around_callbacks = around_callbacks
         self._listeners: list[Callable[[events.Event], Any]] = []

@@ -1,17 +1,21 @@
-"""report.html: one self-contained page, made from a run's journal."""
+"""report.html: one self-contained page, made from a run's journal. Its charts are inline SVG."""
 
+import math
 import os
 from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
 
 from raymx.checkpoint.archive import JOURNAL, storage_errors
 from raymx.checkpoint.folder import Folder
+from raymx.checkpoint.journal import read_journal
 from raymx.errors import InputError
-from raymx.report.charts import COLOURS, FRAME, Chart, Point, line_chart
-from raymx.report.journal import read_journal
 
+Point = tuple[float, float]
+COLOURS = ["#2563eb", "#d97706", "#059669", "#7c3aed", "#64748b"]
+_MOST_DOTS = 40
 Record = dict[str, Any]
 _PHASES = ("compute", "data", "waiting", "wire", "update", "script")
 _NOTABLE = {
@@ -29,7 +33,96 @@ _MOST_POINTS = 600
 _MOST_ROWS = 200
 
 
+class Frame(NamedTuple):
+    """A chart's size, and the edges of its plot."""
+
+    width: int = 480
+    height: int = 230
+    left: int = 58
+    right: int = 464
+    top: int = 12
+    bottom: int = 192
+
+
+FRAME = Frame()
+
+
+class Line(NamedTuple):
+    """One line of a chart."""
+
+    name: str
+    colour: str
+    path: str  # In SVG's notation.
+    dots: list[tuple[float, float, str]]
+
+
+class Chart(NamedTuple):
+    """A line chart, in the SVG's coordinates."""
+
+    title: str
+    x_label: str
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    marks: list[tuple[float, str]]
+    lines: list[Line]
+
+
+def _ticks(low: float, high: float, *, whole: bool) -> list[float]:
+    """Round numbers that enclose the range."""
+    if high - low < 1e-12 * max(1, abs(high)):
+        low, high = (low, high + 1) if low == 0 else (low - abs(low) / 10, high + abs(high) / 10)
+    rough = (high - low) / 5
+    unit = 10 ** math.floor(math.log10(rough))
+    step = max(next(unit * each for each in (1, 2, 5, 10) if unit * each >= rough), whole)
+    return [step * at for at in range(math.floor(low / step), math.ceil(high / step) + 1)]
+
+
+def _label(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.4g}"
+
+
+def line_chart(
+    title: str,
+    x_label: str,
+    series: Mapping[str, Sequence[Point]],
+    *,
+    counts: bool = False,
+    from_zero: bool = False,
+    marks: Sequence[tuple[float, str]] = (),
+) -> Chart | None:
+    """`counts` are whole numbers that hold until the next. `marks` are (x, text), drawn as red lines."""
+    series = {name: points for name, points in series.items() if points}
+    if not series:
+        return None
+    xs, ys = zip(*(point for points in series.values() for point in points))
+    xs += tuple(x for x, _ in marks)
+    x_ticks = _ticks(min(xs), max(xs), whole=x_label == "epoch")
+    y_ticks = _ticks(0 if from_zero or counts else min(ys), max(ys), whole=counts)
+
+    def left(x: float) -> float:
+        return round(FRAME.left + (x - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]) * (FRAME.right - FRAME.left), 1)
+
+    def top(y: float) -> float:
+        return round(FRAME.bottom - (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]) * (FRAME.bottom - FRAME.top), 1)
+
+    lines = []
+    for colour, (name, points) in zip(COLOURS, series.items()):
+        moves = "".join(f"H{left(x)}V{top(y)}" if counts else f"L{left(x)} {top(y)}" for x, y in points)
+        dots = [(left(x), top(y), _label(y)) for x, y in points] if len(points) <= _MOST_DOTS and not counts else []
+        lines.append(Line(name, colour, f"M{left(points[0][0])} {top(points[0][1])}{moves}", dots))
+    return Chart(
+        title,
+        x_label,
+        [(left(x), _label(x)) for x in x_ticks],
+        [(top(y), _label(y)) for y in y_ticks],
+        [(left(x), text) for x, text in marks],
+        lines,
+    )
+
+
 class Phase(NamedTuple):
+    """One part of a step's time."""
+
     name: str
     colour: str
     ms: float  # Of a step.

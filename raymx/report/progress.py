@@ -18,7 +18,10 @@ def is_terminal() -> bool:
 
 
 class ProgressBar:
-    """It is drawn from the training loop, not by a thread that would take the GIL from the coordinator."""
+    """A progress bar.
+
+    It is drawn from the training loop, not by a thread that would take the GIL from the coordinator.
+    """
 
     def __init__(self, figures: Callable[[], dict[str, float]]) -> None:
         self._figures = figures

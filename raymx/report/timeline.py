@@ -11,6 +11,8 @@ _COORDINATOR = "coordinator"
 
 
 class Tracks:
+    """Turns events into a trace with a track for each member."""
+
     def __init__(self) -> None:
         self.trace: list[dict[str, Any]] = []
         self._ids: dict[str, int] = {}

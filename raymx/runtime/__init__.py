@@ -1,1 +1,1 @@
-"""The coordinator, workers and servers. They know nothing of Ray, so local mode runs the very same classes."""
+"""What every kind of run shares: its members, their failures, its waits and its signals."""

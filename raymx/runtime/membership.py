@@ -8,24 +8,29 @@ from collections.abc import Collection
 from typing import Any
 
 from raymx import events
-from raymx import messages as m
+from raymx import protocol as m
 from raymx.errors import ClusterError, InputError, WorkerError
 from raymx.plan import membership as plan
 from raymx.plan.membership import Death, PlacedMember, Role
-from raymx.runtime.fleet import Fleet
-from raymx.runtime.generation import Generation, Member
-from raymx.runtime.job import worker_key
+from raymx.runtime.jobs import worker_key
+from raymx.runtime.members import Fleet, Generation, Member
 from raymx.settings import Store, Workers
 from raymx.wire.packet import Packet
 
 _TICK_S = 0.1
+
+
 _BARRED_S = 20.0
+
+
 _SUSPECTED_S = 90.0  # Ray finds out a dead node within 60.
-_ABOUT_MEMBERSHIP = {m.Beat, m.Hello, m.JobLoaded, m.Closed}
+
+
+_ABOUT_MEMBERSHIP = {m.Heartbeat, m.Hello, m.JobLoaded, m.Closed}
 
 
 class Membership:
-    """It lasts as long as its fleet, through any number of jobs."""
+    """The driver's record of its workers and servers. It lasts as long as its fleet, through any number of jobs."""
 
     def __init__(self, fleet: Fleet, settings: Workers, store: Store) -> None:
         self.fleet = fleet
@@ -39,8 +44,8 @@ class Membership:
         self.is_intact = False  # Whether the generation may still be used.
         self.disruptions = 0  # Counts the members and links that generations have lost.
         self.has_started = False  # Whether the full count of workers has been there once.
-        self.lost: list[tuple[Member, str]] = []  # With the reason, until they are taken.
-        self.last_loss: tuple[Member, str] | None = None
+        self.failed: list[tuple[Member, str]] = []  # With the reason, until they are taken.
+        self.last_failure: tuple[Member, str] | None = None
         self.job = 0
         self.numbers = itertools.count(1)  # For jobs, broadcasts and tickets, so that none is used twice.
         self._is_staffing = False
@@ -111,12 +116,12 @@ class Membership:
     def has_changed(self) -> bool:
         return self._formed_from != (self.workers, self.servers)
 
-    def form_generation(self, *, keeps_seats: bool) -> Generation:
-        """Unless it `keeps_seats`, workers are ordered by their home, which can then add up neighbouring slices."""
+    def form_generation(self, *, keeps_order: bool) -> Generation:
+        """Unless it `keeps_order`, workers are ordered by their home, which can then add up neighbouring slices."""
         workers = self.workers
         places = {server.name: place for place, server in enumerate(self.servers)}
         homes = plan.choose_homes(*({each.name: each.node_id for each in group} for group in (workers, self.servers)))
-        if not keeps_seats:
+        if not keeps_order:
             workers = tuple(sorted(workers, key=lambda worker: places[homes[worker.name]]))
         home_members = {worker: self.members[home] for worker, home in homes.items()}
         self.generation = Generation(self.generation.number + 1, workers, self.servers, home_members)
@@ -137,10 +142,10 @@ class Membership:
             self._come_and_gone.append((member, member.leaving))
             self.remove(member)
 
-    def take_losses(self) -> list[tuple[Member, str]]:
-        lost = self.lost
-        self.lost = []
-        return lost
+    def take_failures(self) -> list[tuple[Member, str]]:
+        failed = self.failed
+        self.failed = []
+        return failed
 
     def take_events(self, step: int, replayed: int) -> list[events.Event]:
         """Who has gone and come since the last call."""
@@ -152,7 +157,7 @@ class Membership:
 
         taken: list[events.Event] = [
             events.MemberLost(**about(member), reason=reason, seconds=now - member.seen_at, replayed=replayed)
-            for member, reason in self.take_losses()
+            for member, reason in self.take_failures()
         ]
         for member, leaving in self._come_and_gone:
             if leaving:
@@ -184,7 +189,7 @@ class Membership:
         return others
 
     def _hear(self, member: Member, message: m.Message) -> None:
-        if isinstance(message, m.Beat):
+        if isinstance(message, m.Heartbeat):
             member.beat = message
         elif isinstance(message, m.Hello):
             member.peer = message.peer
@@ -193,12 +198,12 @@ class Membership:
             self.net.send(member.name, m.Load(self.job))
         elif isinstance(message, m.JobLoaded):
             member.job = message.job
-            member.beat = m.Beat()
+            member.beat = m.Heartbeat()
             self._list_ready()
         elif isinstance(message, m.Closed) and message.is_path_faulty and member.node_id != self.net.peer.node_id:
             self._bar(member.node_id, message.reason)
         elif isinstance(message, m.Closed):
-            self.lose(member, message.reason)
+            self.declare_failed(member, message.reason)
 
     def raise_if_current(self, sender: str, failed: m.Failed) -> None:
         """Raises what a member has raised. The generation's number moves on, so the same from others is ignored."""
@@ -209,7 +214,7 @@ class Membership:
         if failed.generation and sender in self.members and self.members[sender].role == "server":
             # Its shard may be half updated, and so may the replica's.
             for server in self.servers if self.store.replicas > 1 else [self.members[sender]]:
-                self.lose(server, "it raised" if server.name == sender else f"{sender} raised")
+                self.declare_failed(server, "it raised" if server.name == sender else f"{sender} raised")
         raise InputError(failed.text) if failed.bad_input else WorkerError(f"{sender} raised:\n{failed.text}")
 
     def on_unreachable(self, message: m.Unreachable, packet: Packet) -> None:
@@ -231,7 +236,7 @@ class Membership:
         victim, spared = ends
         reason = f"its node cannot reach {spared.name} on {spared.peer and spared.peer.host}"
         if victim.node_id == spared.node_id:
-            self.lose(victim, reason)
+            self.declare_failed(victim, reason)
         else:
             self._bar(victim.node_id, reason)
 
@@ -245,7 +250,7 @@ class Membership:
         for member in list(self.members.values()):
             gone = None if member.node_id in nodes else "its node has left the cluster"
             if reason := failures.get(member.name) or gone or self._cause_of_death(member):
-                self.lose(member, reason)
+                self.declare_failed(member, reason)
         if self._is_staffing:
             self._staff(self._usable_nodes())
         self._list_ready()
@@ -257,7 +262,7 @@ class Membership:
         usable = [node for node in self.fleet.nodes() if self._barred_nodes.get(node.id, (now, 0))[0] <= now]
         return [dataclasses.replace(node, suspect=node.id in self._suspect_nodes) for node in usable]
 
-    def _seats(self) -> list[PlacedMember]:
+    def _placed_members(self) -> list[PlacedMember]:
         staying = [each for each in self.members.values() if not each.leaving]
         return [PlacedMember(each.name, each.role, each.node_id, each.peer is not None) for each in staying]
 
@@ -266,7 +271,7 @@ class Membership:
         self._doubles_up = True
 
     def reason_to_move(self) -> str:
-        return plan.reason_to_move(self._usable_nodes(), self._seats())
+        return plan.reason_to_move(self._usable_nodes(), self._placed_members())
 
     def note_pid(self, member: Member, pid: int) -> None:
         """A worker that hosts a rank goes by the rank's."""
@@ -287,7 +292,9 @@ class Membership:
 
     def _staff(self, nodes: list[plan.Node]) -> None:
         counts = (self.settings.most, self.store.servers)
-        staffing = plan.staff(nodes, self._seats(), *counts, replicas=self.store.replicas, doubles_up=self._doubles_up)
+        staffing = plan.staff(
+            nodes, self._placed_members(), *counts, replicas=self.store.replicas, doubles_up=self._doubles_up
+        )
         for name, reason in staffing.retire.items():
             self.members[name].leaving = reason
             if not self.members[name].has_served:
@@ -298,17 +305,17 @@ class Membership:
 
     def _spawn(self, role: Role, node_id: str) -> None:
         name = f"{role}-{next(self._names[role])}"
-        taken = {member.seat for member in self.members.values() if member.role == role and not member.leaving}
-        seat = next(seat for seat in itertools.count() if seat not in taken)
+        taken = {member.index for member in self.members.values() if member.role == role and not member.leaving}
+        index = next(index for index in itertools.count() if index not in taken)
         predecessors = max((death.predecessors + 1 for death in self._deaths), default=0)
-        self.members[name] = Member(name, role, node_id, seat, predecessors, self.fleet.now(), self.net.listened_s)
+        self.members[name] = Member(name, role, node_id, index, predecessors, self.fleet.now(), self.net.listened_s)
         self.fleet.spawn(name, role, node_id)
 
     def _list_ready(self) -> None:
         ready = [member for member in self.members.values() if member.job == self.job]
         workers = [member for member in ready if member.role == "worker" and not member.leaving]
         servers = [member for member in ready if member.role == "server"]
-        self.workers = tuple(sorted(workers, key=lambda member: member.seat))
+        self.workers = tuple(sorted(workers, key=lambda member: member.index))
         self.servers = tuple([member for member in servers if not member.leaving] or servers)
 
     def remove(self, member: Member) -> None:
@@ -318,14 +325,14 @@ class Membership:
         self.fleet.kill(member.name)
         self._list_ready()
 
-    def lose(self, member: Member, reason: str) -> None:
+    def declare_failed(self, member: Member, reason: str) -> None:
         self.remove(member)
-        self.last_loss = (member, reason)
+        self.last_failure = (member, reason)
         is_here = member.node_id == self.net.peer.node_id
         if member.peer or is_here:  # Otherwise the node is to blame, not the work.
             self._deaths.append(Death(member.predecessors, self.generation.number))
         if member.has_served:
-            self.lost.append((member, reason))
+            self.failed.append((member, reason))
             self.disruptions += 1
             self.end_generation()
         if not is_here and not any(each.node_id == member.node_id and each.peer for each in self.members.values()):
@@ -337,15 +344,15 @@ class Membership:
         barred_s = 2 * self._barred_nodes.get(node_id, (0, _BARRED_S / 2))[1]
         self._barred_nodes[node_id] = (self.fleet.now() + barred_s, barred_s)
         for member in [each for each in self.members.values() if each.node_id == node_id]:
-            self.lose(member, reason)
+            self.declare_failed(member, reason)
 
     @property
     def is_hopeless(self) -> bool:
         return plan.is_hopeless(self._deaths)
 
     def hopeless_error(self, doing: str, advice: str = "") -> ClusterError:
-        assert self.last_loss
-        member, reason = self.last_loss
+        assert self.last_failure
+        member, reason = self.last_failure
         who = f"{member.name} (pid {member.pid})" if member.pid else member.name
         cause = self.fleet.known_trouble() or plan.explain_death(reason, self.fleet.last_words(member.name))
         deaths = f"{doing} keeps killing its members: {len(self._deaths)} have died on it, replacements too."

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class State(Enum):
+    """What a run is doing about its members."""
+
     RUNNING = auto()  # Steps may be computed and committed.
     SNAPSHOTTING = auto()  # Take a snapshot, so that nothing needs replaying if the servers go.
     WAITING = auto()  # Wait for members to start.
@@ -15,6 +17,8 @@ class State(Enum):
 
 
 class Facts(NamedTuple):
+    """All that the next state depends on."""
+
     is_intact: bool  # The generation has lost no member or link, and has not been ended.
     members_changed: bool  # Members have come, or are due to leave, since it was formed.
     servers_changed: bool  # The servers that could serve now are not those that hold the state.
@@ -26,12 +30,12 @@ class Facts(NamedTuple):
 
 
 def next_state(state: State, facts: Facts) -> State:
-    """Called when the action of `state` has finished, or a loss has cut it short."""
+    """Called when the action of `state` has finished, or a failure has cut it short."""
     is_preparing = state in (State.SNAPSHOTTING, State.WAITING)  # For a new generation, which must now follow.
     if facts.is_intact and not is_preparing:
         if facts.is_behind:
             return State.REPLAYING
-        # Unlike a loss, a member that comes or leaves waits until a recovery is over, and no work is under way.
+        # Unlike a failure, a member that comes or leaves waits until a recovery is over, and no work is under way.
         is_time_to_change = facts.members_changed and state is State.RUNNING and not facts.has_work_under_way
         if not is_time_to_change:
             return State.RUNNING

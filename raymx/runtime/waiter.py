@@ -4,13 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from raymx import messages as m
+from raymx import protocol as m
 from raymx.errors import ClusterError
 from raymx.runtime.membership import Membership
 from raymx.wire.packet import Packet
 
 Handlers = Mapping[type, Callable[[Any, Packet], None]]
+
+
 _LEAST_LATE_S = 2.0
+
+
 _FIRST_LATE_S = 30.0  # Before there is a usual time for a step.
 
 
@@ -23,6 +27,8 @@ class Abandoned(Exception):
 
 
 class Waiter:
+    """Waits for a condition while it handles the members' messages."""
+
     def __init__(
         self,
         membership: Membership,
@@ -53,7 +59,7 @@ class Waiter:
             self._membership.raise_if_current(packet.sender, packet.message)
 
     def until(self, is_done: Callable[[], object], what: str) -> None:
-        """Raises Disrupted at any loss."""
+        """Raises Disrupted at any failure."""
         membership = self._membership
         disruptions = membership.disruptions
         began = membership.net.listened_s
@@ -73,16 +79,16 @@ class Waiter:
         membership = self._membership
         fleet = membership.fleet
         began = fleet.now()
-        report_at_s = 0.0 if membership.lost else 10.0
+        report_at_s = 0.0 if membership.failed else 10.0
         while self.is_short() and not membership.is_hopeless:
             if gives_up():
                 raise Abandoned
             waited_s = fleet.now() - began
             if waited_s > (limit_s := membership.settings.start_timeout_s):
-                loss = membership.last_loss
+                failure = membership.last_failure
                 raise ClusterError(
                     f"gave up after start_timeout_s={limit_s:g} s of waiting for {self._shortfall()}. "
-                    + (f"The last loss was {loss[0].name}: {loss[1]}. " if loss else "")
+                    + (f"The last failure was {failure[0].name}: {failure[1]}. " if failure else "")
                     + (fleet.known_trouble() or "Add nodes, ask for fewer workers, or raise start_timeout_s.")
                 )
             if waited_s >= report_at_s:

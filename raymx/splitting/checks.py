@@ -11,6 +11,8 @@ from raymx.splitting.tracer import ASSIGN, CONSTANT, DATA, LABEL, WEIGHT, Tracer
 
 
 class PythonState(NamedTuple):
+    """Whether a network keeps Python state, and the attributes that its passes write."""
+
     is_kept: bool = False  # Whether a pass may depend on what an earlier one has left in Python.
     written: frozenset[str] = frozenset()  # The attributes that passes write.
     reason: str = ""

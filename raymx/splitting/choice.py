@@ -7,11 +7,11 @@ import dataclasses
 from collections.abc import Collection, Sequence
 
 from raymx.batch import BatchShape
-from raymx.messages import Halves, RowRule
 from raymx.network import operators as ops
 from raymx.network.graph import may_draw
 from raymx.network.program import Program
 from raymx.plan.split import Split, Weighting
+from raymx.protocol import Halves, RowRule
 from raymx.splitting.passes import Passes, Trace, ancestors, descendants
 from raymx.splitting.rows import SAME, Flow, RowFollower
 from raymx.splitting.tracer import ASSIGN, CONSTANT, FUNCTION, LABEL, OVERWRITE, WEIGHT, Node
@@ -30,6 +30,8 @@ def choose_split(passes: Passes, shape: BatchShape, slice_rows: Collection[int])
 
 
 class _Choice:
+    """Works out the Split for one shape of batch."""
+
     def __init__(self, program: Program, whole: Trace, part: Trace) -> None:
         self._program = program
         self._whole = whole

@@ -11,16 +11,15 @@ import mxnet as mx
 from raymx import seeding
 from raymx.batch import BatchShape
 from raymx.errors import gist
-from raymx.mxnet_private import internals
-from raymx.mxnet_private.stand_in import replace_cached_op
-from raymx.network.attributes import Attributes, layers_of
-from raymx.network.block_runner import BlockProgram, call_block, call_loss
-from raymx.network.copies import blank_copy
+from raymx.mxnet_private import gluon_parameters
+from raymx.mxnet_private.shape_only import replace_cached_op
+from raymx.network.attributes import Attributes, blank_copy, layers_of
+from raymx.network.block.runner import BlockProgram, call_block, call_loss
 from raymx.network.graph import Graph
 from raymx.network.losses import as_list, with_leaves
 from raymx.network.operators import OUTPUT
 from raymx.network.program import Program
-from raymx.network.symbol_runner import SymbolProgram
+from raymx.network.symbol.runner import SymbolProgram
 from raymx.splitting.tracer import DATA, LABEL, WEIGHT, Node, ReadsValues, Tracer
 
 READS_VALUES = "reads an array's values in Python"
@@ -50,7 +49,7 @@ class Trace:
 
 
 class TracedGraph:
-    """It takes the place of a hybridized Block's CachedOp."""
+    """A hybridized Block's graph within a trace. It takes the place of a hybridized Block's CachedOp."""
 
     def __init__(self, tracer: Callable[[], Tracer], symbol: Any, plain: Any) -> None:
         self._tracer = tracer
@@ -67,7 +66,7 @@ class TracedGraph:
 
 
 class Passes:
-    """It has a copy of the Block and the loss, which each trace leaves as it was."""
+    """Traces a Program's passes. It has a copy of the Block and the loss, which each trace leaves as it was."""
 
     def __init__(self, program: Program, *, is_training: bool = True) -> None:
         self.program = dataclasses.replace(program, has_sync_batch_norm=False)  # So that such layers show as they are.
@@ -112,7 +111,7 @@ class Passes:
             each.name: tracer.new_array(WEIGHT, each.name, each.shape, each.dtype) for each in program.layout.tensors
         }
         for name in weights.keys() & self._parameters.keys():
-            internals.adopt(self._parameters[name], weights[name])
+            gluon_parameters.adopt(self._parameters[name], weights[name])
         inputs = [
             tracer.new_array(
                 LABEL if each.is_label else DATA, each.name, own[: len(own) - each.is_squeezed], each.dtype

@@ -26,6 +26,8 @@ class Growth(NamedTuple):
 
 
 class Reduction(NamedTuple):
+    """What a loss gives: a value for each row, their sum, or their mean."""
+
     has_rows: bool = True
     is_sum: bool = False  # Of one that has no rows.
     is_mean: bool | None = None  # Whether its total is divided by the rows already. None for one that is of no rows.
@@ -39,6 +41,8 @@ class Reductions(NamedTuple):
 
 
 class _Growths:
+    """Follows how each array of a pass grows with the number of rows."""
+
     def __init__(self, rows: int, batch_size: int, other: Trace | None = None) -> None:
         """`other` is a trace on another number of rows."""
         self._rows = rows

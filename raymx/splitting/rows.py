@@ -7,9 +7,9 @@ import math
 from collections.abc import Sequence, Set
 from typing import Literal, NamedTuple
 
-from raymx.messages import RowRule
 from raymx.network import operators as ops
 from raymx.network.graph import may_draw
+from raymx.protocol import RowRule
 from raymx.splitting.tracer import ASSIGN, CONSTANT, DATA, FUNCTION, LABEL, OVERWRITE, Node
 
 _SETS_A_SHAPE = ops.RESHAPES | ops.BROADCASTS | ops.FILLS | {"tile", "repeat"}
@@ -42,6 +42,8 @@ def mixed(reason: str) -> Flow:
 
 
 class _Operand(NamedTuple):
+    """An input of an operator that has rows."""
+
     place: int  # Among the operator's inputs.
     flow: Flow
     shape: tuple[int, ...]
@@ -52,6 +54,8 @@ class _Operand(NamedTuple):
 
 
 class RowFollower:
+    """Finds how each array of a batch's pass follows from the arrays of its slices."""
+
     def __init__(self, whole: Sequence[Node], rows: int, part: Sequence[Node], part_rows: int) -> None:
         """`flows` has one for each node of `whole`."""
         self.flows: list[Flow] = []

@@ -48,6 +48,8 @@ class Node(NamedTuple):
 
 
 class Tracer:
+    """Notes each operator that is called while it is active."""
+
     def __init__(self, make_up: Callable[[Sequence[Node], int], float] | None = None) -> None:
         """`make_up(nodes, place)` gives code a number that it reads. Without it, any reading raises ReadsValues."""
         self.nodes: list[Node] = []

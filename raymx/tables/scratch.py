@@ -30,6 +30,8 @@ def _disk_errors() -> Iterator[None]:
 
 
 class _Mapping(mmap.mmap):
+    """A memory map that keeps its file open."""
+
     file: "ScratchFile"
 
 
@@ -37,6 +39,8 @@ _mappings: "weakref.WeakValueDictionary[int, _Mapping]" = weakref.WeakValueDicti
 
 
 class ScratchFile:
+    """A temporary file that arrays are appended to."""
+
     def __init__(self) -> None:
         self.size = 0
         with _disk_errors():

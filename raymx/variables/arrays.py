@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from raymx.mxnet_private import internals
-from raymx.mxnet_private.arrays import to_ndarray
+from raymx.mxnet_private import arrays as nd_memory
+from raymx.mxnet_private.arrays import memory_of, row_sparse, rows_of, to_ndarray
 from raymx.mxnet_private.numpy_mode import NumpyMode
 
 Blobs = dict[str, np.ndarray]  # Bytes, by their hash.
@@ -51,11 +51,11 @@ def _parts_of(array: Any) -> list[np.ndarray]:
     if isinstance(array, np.ndarray):
         return [array]
     if array.stype == "row_sparse":
-        return list(internals.rows_of(array))
+        return list(rows_of(array))
     if array.stype == "csr":
         matrix = array.asscipy()
         return [matrix.data, matrix.indices.astype(np.int64), matrix.indptr.astype(np.int64)]
-    return [internals.memory_of(array) if array.size else array.asnumpy()]
+    return [memory_of(array) if array.size else array.asnumpy()]
 
 
 def checksum(array: Any) -> int:
@@ -117,7 +117,7 @@ def load(form: Mapping[str, Any], blobs: Blobs) -> Any:
     if not parts or not len(parts[0]):
         array = mx.nd.sparse.zeros(stype, shape, dtype=dtype)
     elif stype == "row_sparse":
-        array = internals.row_sparse(parts[0].view(np.int64), parts[1].view(dtype).reshape(-1, *shape[1:]), shape)
+        array = row_sparse(parts[0].view(np.int64), parts[1].view(dtype).reshape(-1, *shape[1:]), shape)
     else:
         arrays = (parts[0].view(dtype), parts[1].view(np.int64), parts[2].view(np.int64))
         array = mx.nd.sparse.csr_matrix(arrays, shape=shape, dtype=dtype)
@@ -129,7 +129,7 @@ def overwrite(array: Any, value: Any) -> bool:
     if not is_array(array) or describe(array) != describe(value):
         return False
     if isinstance(array, mx.nd.NDArray):
-        internals.overwrite(array, value)
+        nd_memory.overwrite(array, value)
     elif array.flags.writeable:
         array[...] = value
     else:

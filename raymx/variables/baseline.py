@@ -22,7 +22,7 @@ def _constants(values_by_name: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 class Baseline:
-    """Its dicts are by path."""
+    """The objects that a loop's variables reached when it was entered. Its dicts are by path."""
 
     def __init__(self, roots: Roots, known_kinds: Kinds, outer: "Baseline | None" = None) -> None:
         """`outer` is that of the loop around this one."""

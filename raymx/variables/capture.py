@@ -17,7 +17,7 @@ from raymx.mxnet_private import objects
 from raymx.mxnet_private.objects import SCRATCH, USUAL, WHOLE, Field
 from raymx.variables import arrays, checksums, definitions, generators, kinds, natives, positions, values
 from raymx.variables.baseline import Baseline, Roots
-from raymx.variables.texts import Texts
+from raymx.variables.values import Texts
 
 _DEEPEST_TUPLE = 100
 _TINY_BYTES = 4096  # An array of no more is saved whether or not it has changed, as a number is.
@@ -25,7 +25,10 @@ _ABSENT = object()
 
 
 class Capture:
-    """Each object that can change is one node, however many variables reach it."""
+    """A description of variables as they are now.
+
+    Each object that can change is one node, however many variables reach it.
+    """
 
     def __init__(
         self, roots: Roots, baseline: Baseline, texts: Texts, unread: Collection[str] = (), looped: Sequence[Any] = ()

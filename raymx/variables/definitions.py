@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from raymx import digests
+from raymx.shipping import digests
 
 
 def name_of(definition: Any) -> list[str]:

@@ -17,9 +17,9 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from raymx import sources
 from raymx.mxnet_private import objects
 from raymx.mxnet_private.objects import Field
+from raymx.shipping import sources
 from raymx.variables import arrays, checksums, definitions, generators, natives, positions, values
 
 LONG_ITEMS = 256  # A container with more may be a data set.

@@ -12,6 +12,8 @@ import numpy as np
 
 
 class _Codec(NamedTuple):
+    """How objects of one kind are saved and made again."""
+
     matches: Callable[[Any], bool]
     state_of: Callable[[Any], Any]
     make: Callable[[Any], Any]  # From a state.

@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from raymx.mxnet_private import loaders
+from raymx.mxnet_private import iterators
 
 _COMPOSED = {enumerate, zip, map, filter, *(each for each in vars(itertools).values() if isinstance(each, type))}
 MAKERS: dict[str, Any] = {"iter": iter, "reversed": reversed} | {each.__name__: each for each in _COMPOSED}
@@ -73,8 +73,8 @@ def parts_of(iterator: Any) -> list[Any]:
         frame = iterator.gi_frame
         held = [*variables_of(iterator).values(), *gc.get_referents(iterator, frame)] if frame else []
         return list({id(each): each for each in held if is_iterator(each) and each is not iterator}.values())
-    if loaders.is_pass(iterator):
-        return [loaders.sampler_pass_of(iterator)]
+    if iterators.is_pass(iterator):
+        return [iterators.sampler_pass_of(iterator)]
     if hasattr(iterator, "__dict__"):
         return []
     found: list[Any] = []
@@ -131,8 +131,8 @@ def _position(thing: Any, depth: int) -> Iterator[Any]:
         return
     elif is_generator(thing):
         yield from _generator_position(thing, depth)
-    elif loaders.is_pass(thing):
-        yield loaders.batches_taken(thing)
+    elif iterators.is_pass(thing):
+        yield iterators.batches_taken(thing)
     elif type(thing) is tuple or is_composed(thing):
         for part in thing[:8] if type(thing) is tuple else (reduced(thing) or ())[1:]:
             yield from _position(part, depth + 1)

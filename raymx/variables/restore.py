@@ -15,7 +15,7 @@ import numpy as np
 from raymx.mxnet_private import objects
 from raymx.variables import arrays, definitions, generators, kinds, natives, positions, values
 from raymx.variables.baseline import Baseline
-from raymx.variables.texts import Texts
+from raymx.variables.values import Texts
 
 _MISSING: Any = object()  # What was left out, and is not here either. Whatever has its place stays.
 _FILLING_ORDER = (
@@ -29,6 +29,8 @@ Node = Mapping[str, Any]
 
 
 class Restored(NamedTuple):
+    """The values that a restore has made, and what it could not bring back."""
+
     variables: list[dict[str, Any]]  # For each mapping of the roots.
     lost: list[str]  # What the script needs, and has not got back.
     unmoved: list[str]  # Generators of which format 3 has no place.
@@ -65,6 +67,8 @@ def _is_lost_path(saved: Any, now: Any) -> bool:
 
 
 class _Restorer:
+    """Turns the nodes of one capture into objects."""
+
     def __init__(self, saved: Node, blobs: arrays.Blobs, baseline: Baseline, texts: Texts, takes_new: bool) -> None:
         self.unmoved: list[str] = []
         self.overruled: list[str] = []

@@ -1,11 +1,12 @@
-"""Values that never change, other than JSON's own, as a tag and something that JSON can hold."""
+"""Values that never change, as something that JSON can hold. A string is stored without the keys that are in it."""
 
 import datetime
 import decimal
 import fractions
 import pathlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import mxnet as mx
@@ -14,6 +15,8 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 
 class _Codec(NamedTuple):
+    """How values of one type are written and read."""
+
     kind: type
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]
@@ -48,6 +51,8 @@ _CODECS = {
         lambda body: datetime.timedelta(*body),
     ),
 }
+
+
 _KINDS = tuple(codec.kind for codec in _CODECS.values())
 
 
@@ -63,3 +68,31 @@ def encode(value: Any) -> dict[str, Any]:
 
 def decode(tag: str, body: Any) -> Any:
     return _CODECS[tag].decode(body)
+
+
+def _as_it_is(text: str) -> str:
+    return text
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Takes the keys and the local paths out of strings, and puts them back."""
+
+    secrets: Mapping[str, str] = field(default_factory=dict)  # By where they come from.
+    to_launcher: Callable[[str], str] = _as_it_is  # Like the next, for paths.
+    to_here: Callable[[str], str] = _as_it_is
+
+    def form(self, text: str) -> Any:
+        """The text, or `{"joined": parts}`, in which every second part says where a secret comes from."""
+        text = self.to_launcher(text)
+        found = {secret: source for source, secret in self.secrets.items() if secret in text}
+        if not found:
+            return text
+        parts = re.split(f"({'|'.join(map(re.escape, sorted(found, key=len, reverse=True)))})", text)
+        return {"joined": [found[part] if at % 2 else part for at, part in enumerate(parts)]}
+
+    def join(self, parts: list[str]) -> str | None:
+        """None if this process lacks one of the secrets."""
+        if not self.secrets.keys() >= set(parts[1::2]):
+            return None
+        return self.to_here("".join(self.secrets[part] if at % 2 else part for at, part in enumerate(parts)))

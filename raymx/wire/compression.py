@@ -91,7 +91,10 @@ class Half:
 
 
 class TwoBit:
-    """Each value is sent as +threshold, -threshold or 0, and the rest is kept for later steps."""
+    """MXNet's two-bit compression.
+
+    Each value is sent as +threshold, -threshold or 0, and the rest is kept for later steps.
+    """
 
     name = "2bit"
     parts = 1

@@ -20,7 +20,7 @@ from typing import Any, Union
 import msgspec
 import numpy as np
 
-from raymx.messages import Message
+from raymx.protocol import Message
 from raymx.wire.packet import Packet, ReceiveBuffer
 from raymx.wire.segment import Segment, raw_bytes
 
@@ -38,7 +38,7 @@ _FD_SPACE = socket.CMSG_SPACE(253 * 4)
 
 
 class BrokenLink(OSError):
-    pass
+    """The other end has closed the connection, or has sent something unreadable."""
 
 
 def _kinds(base: type[Message]) -> Iterator[type[Message]]:
@@ -89,6 +89,8 @@ def _advance(views: deque[memoryview], nbytes: int) -> None:
 
 
 class Link:
+    """One connection, with the packets that wait to go out on it."""
+
     def __init__(self, sock: socket.socket | None, name: str, *, side: bool = False) -> None:
         self.sock = sock  # None while it is being dialled; frames queue up meanwhile.
         self.name = name

@@ -12,13 +12,12 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from importlib import import_module
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import answer_challenge, deliver_challenge
 from typing import Any
 
 from raymx.errors import ClusterError
-from raymx.messages import Peer
+from raymx.protocol import Peer
 
 HANDSHAKE_S = 10.0
 MOST_STRANGERS = 128
@@ -53,7 +52,9 @@ class _Handshake:
 
 def _encrypted(sock: socket.socket, token: bytes, *, is_server: bool) -> Any:
     """A run on one node never imports this."""
-    return import_module("raymx.wire.tls").TlsSocket(sock, token, is_server=is_server)
+    from raymx.wire.tls import TlsSocket
+
+    return TlsSocket(sock, token, is_server=is_server)
 
 
 def dial(

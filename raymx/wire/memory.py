@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from raymx.messages import COORDINATOR, Beat, Closed, Message, Peer
+from raymx.protocol import COORDINATOR, Closed, Heartbeat, Message, Peer
 from raymx.wire.link import as_received
 from raymx.wire.packet import Packet, ReceiveBuffer
 from raymx.wire.segment import Segment
@@ -74,10 +74,12 @@ class Switchboard:
         return None
 
     def beats(self) -> list[Packet]:
-        return [Packet(name, Beat()) for name in self.handlers]
+        return [Packet(name, Heartbeat()) for name in self.handlers]
 
 
 class MemoryNetwork:
+    """One member's end of local mode's queues."""
+
     def __init__(self, board: Switchboard, peer: Peer) -> None:
         self.peer = peer
         self.listened_s = 0.0

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from raymx.messages import Message, Peer
+from raymx.protocol import Message, Peer
 from raymx.wire.segment import Segment
 
 
 class Packet(NamedTuple):
+    """A message as it has arrived, with its sender and its arrays."""
+
     sender: str
     message: Any
     arrays: Sequence[np.ndarray] = ()

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from raymx.messages import COORDINATOR, Beat, Closed, Message, Peer, Snapped
+from raymx.protocol import COORDINATOR, Closed, Heartbeat, Message, Peer, Snapped
 from raymx.wire.link import Link
 from raymx.wire.listener import HANDSHAKE_S, Listener, dial
 from raymx.wire.packet import Packet, ReceiveBuffer
@@ -27,6 +27,8 @@ _open_networks: "weakref.WeakSet[SocketNetwork]" = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class WireSettings:
+    """What all of a run's connections share."""
+
     token: bytes = field(repr=False)
     timeout_s: float
     ports: tuple[int, int] | None = None
@@ -34,7 +36,10 @@ class WireSettings:
 
 
 class SocketNetwork:
-    """One thread at a time may use it; only `wake` and `hand_over` are for any thread."""
+    """A process's connections to the other members.
+
+    One thread at a time may use it; only `wake` and `hand_over` are for any thread.
+    """
 
     def __init__(self, peer: Peer, settings: WireSettings, *, listen: bool) -> None:
         self.listened_s = 0.0
@@ -254,7 +259,7 @@ class SocketNetwork:
         if (
             link.side and link.sock and len(self._packets) == before
         ):  # Heartbeats queue behind a snapshot; its bytes stand in.
-            self._packets.append(Packet(link.name, Beat()))
+            self._packets.append(Packet(link.name, Heartbeat()))
 
     def _break(self, link: Link, reason: str, *, is_path_faulty: bool = False) -> None:
         """The end of either link to a member is the end of that member."""

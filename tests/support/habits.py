@@ -22,7 +22,7 @@ SGD = {"learning_rate": 0.1, "momentum": 0.9, "wd": 0.01}
 
 def all_calls_pay():
     """These networks are tiny."""
-    return mock.patch("raymx.one_device.costs.gain", lambda *arguments, **options: 2)
+    return mock.patch("raymx.one_device.plans.gain", lambda *arguments, **options: 2)
 
 
 def plainly(habit, *arguments):

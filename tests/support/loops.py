@@ -67,7 +67,7 @@ def own_batches(kvstore, batches):
     if "dist" in kvstore:
         return batches
     habits.all_calls_pay().start()
-    return raymx.shard(batches)  # noqa: B009. The launcher would take the plain call as its cue.
+    return raymx.shard(batches)
 
 
 def seed_all():

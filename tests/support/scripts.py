@@ -8,12 +8,12 @@ from functools import partial
 import mxnet as mx
 
 import raymx
-from raymx import messages as m
+from raymx import protocol as m
 from raymx import shipping
 from raymx.kvstore.client import Client
 from raymx.kvstore.store import RayStore
 from raymx.runtime.membership import Membership
-from raymx.script.restarts import Launch, ScriptRun
+from raymx.script.launcher.restarts import Launch, ScriptRun
 from raymx.wire.packet import Packet, to_frames
 from tests.support.simulation import Cluster
 

@@ -6,10 +6,10 @@ from collections import defaultdict, deque
 import pytest
 
 import raymx
-from raymx import messages as m
+from raymx import protocol as m
 from raymx.cluster.local import NODE, LocalFleet
-from raymx.messages import COORDINATOR, Beat, Closed
 from raymx.plan.membership import Node
+from raymx.protocol import COORDINATOR, Closed, Heartbeat
 from raymx.wire.memory import Switchboard
 from raymx.wire.packet import Packet
 
@@ -75,8 +75,8 @@ class Chaos(Switchboard):
 
     def beats(self):
         self.hung.update({name: seconds + 0.1 for name, seconds in self.hung.items()})
-        busy = {name: Beat(seconds, "a dead disk") for name, seconds in self.hung.items()}
-        return [Packet(name, busy.get(name, Beat())) for name in self.handlers if name not in self.frozen]
+        busy = {name: Heartbeat(seconds, "a dead disk") for name, seconds in self.hung.items()}
+        return [Packet(name, busy.get(name, Heartbeat())) for name in self.handlers if name not in self.frozen]
 
     def crash(self, name):
         """What it had not quite sent is lost with it."""

@@ -36,7 +36,8 @@ def launch(folder, arguments, victims=(), sign="epoch", delay_s=(1.2, 2), enviro
         process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output, env=environment)
     try:
         for done, victim in enumerate(victims):
-            while not re.search(f"(?s)(.*{SURVIVED}){{{done}}}.*(?i:{sign})", log.read_text()):
+            serving = ".*is cut over the workers" if victim == "worker" else ""  # One that is starting is not missed.
+            while not re.search(f"(?s)^{serving}(.*{SURVIVED}){{{done}}}.*(?i:{sign})", log.read_text()):
                 assert process.poll() is None, log.read_text()[-3000:]
                 time.sleep(0.05)
             time.sleep(chance.uniform(*delay_s))

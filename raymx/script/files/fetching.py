@@ -7,8 +7,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Client
 from typing import Any
 
-from raymx import sources
-from raymx.script.files.entries import CODE, Places, is_within
+from raymx.shipping import sources
+from raymx.shipping.files import CODE, Places, is_within
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _LISTERS = ("os", "glob", "pathlib", "shutil")

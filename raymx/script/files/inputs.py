@@ -4,8 +4,8 @@ import os
 import sys
 from collections.abc import Mapping
 
-from raymx import digests, sources
-from raymx.script.files.entries import Entry, Places
+from raymx.shipping import digests, sources
+from raymx.shipping.files import Entry, Places
 
 _MOST_FILES = 64
 _WHOLE_BYTES = 64 << 20

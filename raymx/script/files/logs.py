@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from raymx.script.files.entries import Places
+from raymx.shipping.files import Places
 
 _COMPRESSORS = ("gzip", "zipfile")  # The rest of their stream is in their memory.
 

@@ -11,11 +11,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from raymx.script.files.entries import CHUNK_BYTES, CODE, Entry
+from raymx.shipping.files import CHUNK_BYTES, CODE, Entry
 
 
 class FileServer:
-    """Each method is a request, and takes the rank that makes it. It lasts through a run's restarts."""
+    """Serves the launcher's files to ranks on other nodes.
+
+    Each method is a request, and takes the rank that makes it. It lasts through a run's restarts.
+    """
 
     def __init__(self, began_ns: int) -> None:
         self._began_ns = began_ns

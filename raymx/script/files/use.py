@@ -8,11 +8,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from raymx.mxnet_private import internals
-from raymx.script.files.entries import Places
+from raymx.mxnet_private import c_calls
 from raymx.script.files.fetching import Fetcher
 from raymx.script.files.inputs import Inputs
 from raymx.script.files.logs import Logs
+from raymx.shipping.files import Places
 
 _plain_open = io.open
 _use: "FileUse | None" = None
@@ -26,6 +26,8 @@ def _open(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
 
 
 class FileUse:
+    """Hears of each file that a rank opens."""
+
     def __init__(self, places: Places, rank: int, *, is_resuming: bool) -> None:
         self.places = places
         self.logs = Logs(places, rank)
@@ -43,7 +45,7 @@ class FileUse:
         hook: Any = functools.partial(_open)  # Like the built-in, it is no method when a class holds it.
         builtins.open = hook
         io.open = hook
-        internals.before_file_access(self._note_mxnets)
+        c_calls.before_file_access(self._note_mxnets)
 
     def note_open(self, path: str, file: Any, opener: Any) -> None:
         if file.writable():

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from raymx.script.files.entries import CHUNK_BYTES, CODE, Entry, Places, is_within
+from raymx.shipping.files import CHUNK_BYTES, CODE, Entry, Places, is_within
 
 Ask = Callable[..., Any]  # Calls the FileServer's method of this name. Raises OSError if that does.
 _PREFIX = "raymx-copy-"
@@ -44,6 +44,8 @@ def _new_folder() -> tuple[str, Any]:
 
 
 class Workspace:
+    """The copy of the launcher's files in which a rank on another node runs."""
+
     def __init__(self, places: Places, ask: Ask) -> None:
         folder, self._holds = _new_folder()
         is_inside = bool(places.script_folder) and is_within(places.directory, places.script_folder)
@@ -110,7 +112,7 @@ class Workspace:
         self._same[target] = Entry.of(target)
 
     def _keep_sending(self) -> None:
-        """So that the loss of this node costs little."""
+        """So that the failure of this node costs little."""
         cost_s = 0.0
         while True:
             time.sleep(max(_LEAST_INTERVAL_S, cost_s / _SHARE_OF_TIME))

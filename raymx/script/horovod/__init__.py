@@ -1,6 +1,5 @@
 """Horovod's MXNet interface on raymx's runtime. A rank's process imports it as `horovod.mxnet`."""
 
-from raymx.script.horovod.compression import Compression
 from raymx.script.horovod.operations import (
     Adasum,
     Average,
@@ -22,7 +21,6 @@ from raymx.script.horovod.operations import (
     grouped_reducescatter,
     reducescatter,
 )
-from raymx.script.horovod.process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
 from raymx.script.horovod.queries import (
     ccl_built,
     cross_rank,
@@ -47,7 +45,8 @@ from raymx.script.horovod.queries import (
     start_timeline,
     stop_timeline,
 )
-from raymx.script.horovod.training import DistributedOptimizer, DistributedTrainer, broadcast_parameters
+from raymx.script.horovod.training import Compression, DistributedOptimizer, DistributedTrainer, broadcast_parameters
+from raymx.script.horovod.world import ProcessSet, add_process_set, global_process_set, remove_process_set
 
 __all__ = [
     "Adasum",

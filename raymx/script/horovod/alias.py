@@ -10,7 +10,7 @@ from raymx.errors import InputError
 from raymx.kvstore.client import Client
 from raymx.mxnet_private import learners
 from raymx.script import horovod
-from raymx.script.horovod import compression, training, world
+from raymx.script.horovod import training, world
 
 VERSION = "0.28.1"  # Of the interface.
 
@@ -19,7 +19,7 @@ def install(client: Client) -> None:
     world.begin(client)
     learners.around_updates(training.around_update)
     public = {name: getattr(horovod, name) for name in horovod.__all__}
-    compressors = {name: getattr(compression, name) for name in ("Compressor", "NoneCompressor", "FP16Compressor")}
+    compressors = {name: getattr(training, name) for name in ("Compressor", "NoneCompressor", "FP16Compressor")}
     _add_module("horovod", {"__version__": VERSION, "run": _run})
     _add_module("horovod.mxnet", public)
     _add_module("horovod.mxnet.mpi_ops", public)

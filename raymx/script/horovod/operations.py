@@ -9,12 +9,11 @@ import cloudpickle
 import mxnet as mx
 import numpy as np
 
-from raymx import messages as m
+from raymx import protocol as m
 from raymx.errors import InputError
-from raymx.kvstore.failures import StoreError
+from raymx.kvstore.errors import StoreError
 from raymx.mxnet_private.arrays import to_ndarray
-from raymx.script.horovod.process_sets import ProcessSet, global_process_set, members_of
-from raymx.script.horovod.world import world
+from raymx.script.horovod.world import ProcessSet, global_process_set, members_of, world
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 _OPS = {Average: "Average", Sum: "Sum", Min: "Min", Max: "Max", Product: "Product"}

@@ -7,10 +7,9 @@ from typing import Any
 import mxnet as mx
 
 from raymx.errors import InputError
-from raymx.mxnet_private import internals
+from raymx.mxnet_private import c_calls, learners
 from raymx.optim.operators import adam_update, multi_sgd_mom_update
-from raymx.script.horovod.process_sets import ProcessSet, add_process_set, global_process_set
-from raymx.script.horovod.world import any_world, world
+from raymx.script.horovod.world import ProcessSet, add_process_set, any_world, global_process_set, world
 
 
 def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
@@ -22,9 +21,9 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
         this.is_initialized = True
         this.process_sets = {0: this.everyone}
         global_process_set.ranks = list(this.everyone)
-        internals.replace_update_operators(adam_update, multi_sgd_mom_update)
+        learners.replace_update_operators(adam_update, multi_sgd_mom_update)
         if local_rank() and mx.context.num_gpus() == 1:  # Ray shows each rank its own GPU as number 0.
-            internals.alias_gpu(local_rank(), 0)
+            c_calls.alias_gpu(local_rank(), 0)
     for each in () if isinstance(process_sets, str) else process_sets or ():
         if this.process_sets.get(each.process_set_id or -1) != tuple(each.ranks):
             add_process_set(each)

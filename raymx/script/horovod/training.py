@@ -9,15 +9,54 @@ from functools import partial
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 
-from raymx import messages as m
+from raymx import protocol as m
 from raymx.errors import InputError
 from raymx.kvstore.store import RayStore
-from raymx.mxnet_private import internals, learners
-from raymx.script.horovod.compression import Compression
+from raymx.mxnet_private import gluon_parameters, learners
 from raymx.script.horovod.operations import Sum, broadcast, broadcast_, forms_of, grouped_allreduce_
-from raymx.script.horovod.process_sets import ProcessSet, global_process_set
-from raymx.script.horovod.world import world
+from raymx.script.horovod.world import ProcessSet, global_process_set, world
+
+
+class Compressor:
+    """The base of the forms in which a gradient may travel.
+
+    It leaves a tensor as it is. A script may derive its own.
+    """
+
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        """Returns what is to be added up, and what `decompress` needs."""
+        return tensor, None
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        return tensor
+
+
+class NoneCompressor(Compressor):
+    """Sends gradients as they are."""
+
+
+class FP16Compressor(Compressor):
+    """Sends gradients as float16."""
+
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        is_floating = np.dtype(tensor.dtype).kind == "f"
+        return tensor.astype("float16", copy=False) if is_floating else tensor, tensor.dtype
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        return tensor.astype(ctx, copy=False)
+
+
+class Compression:
+    """The compressors, by the names that Horovod gives them."""
+
+    none = NoneCompressor
+    fp16 = FP16Compressor
 
 
 def _add_up(
@@ -189,8 +228,8 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
         name = f"{prefix or ''}{key}"
         if not isinstance(each, mx.gluon.Parameter):
             broadcast_(each, root_rank, name)
-        elif internals.is_deferred(each):
-            internals.after_first_value(each, partial(_broadcast_first_value, name=name, root_rank=root_rank))
+        elif gluon_parameters.is_deferred(each):
+            gluon_parameters.after_first_value(each, partial(_broadcast_first_value, name=name, root_rank=root_rank))
         else:
             broadcast_(each.data(), root_rank, name)
 

@@ -1,0 +1,63 @@
+"""Hooks on the seeds, the paths and the devices that a script passes to MXNet's C library."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import mxnet as mx
+
+from raymx.mxnet_private import patches
+from raymx.mxnet_private.arrays import LIBRARY
+
+
+def _before_call(name: str, note: Callable[..., None]) -> None:
+    plain = getattr(LIBRARY, name)
+
+    def call(*arguments: Any) -> Any:
+        note(*arguments)
+        return plain(*arguments)
+
+    patches.replace(LIBRARY, name, call)
+
+
+def before_seeding(note: Callable[[int], None]) -> None:
+    for name in ("MXRandomSeed", "MXRandomSeedContext"):
+        _before_call(name, lambda seed, *rest: note(seed.value % (1 << 32)))
+
+
+def before_file_access(note: Callable[[str, bool], None]) -> None:
+    """`note(path, is_written)` hears of each file that MXNet is about to open in C++."""
+    places = {"MXNDArrayLoad": 0, "MXSymbolCreateFromFile": 0, "MXRecordIOReaderCreate": 0, "MXLoadLib": 0}
+    written = {"MXNDArraySave": 0, "MXSymbolSaveToFile": 1, "MXRecordIOWriterCreate": 0}
+    for name, place in (places | written).items():
+        _before_call(name, lambda *given, at=place, writes=name in written: note(os.fsdecode(given[at].value), writes))
+
+    def note_iterator(kind: Any, count: Any, keys: Any, values: Any, made: Any) -> None:
+        for key, value in zip(keys, values):
+            is_path = (
+                key.startswith(b"path_")
+                or key.endswith((b"_csv", b"_libsvm"))
+                or key in (b"image", b"label", b"mean_img")
+            )
+            for path in value.split(b";") if is_path and value else ():
+                note(os.fsdecode(path), False)
+
+    _before_call("MXDataIterCreateIter", note_iterator)
+    read_image = mx.nd._internal._cvimread
+
+    def noting_read_image(filename: Any, *arguments: Any, **options: Any) -> Any:
+        note(os.fspath(filename), False)
+        return read_image(filename, *arguments, **options)
+
+    patches.replace(mx.nd._internal, "_cvimread", noting_read_image)
+
+
+def alias_gpu(number: int, actual: int) -> None:
+    """From now on, `mx.gpu(number)` is GPU `actual`."""
+    make = mx.Context.__init__
+
+    def aliased(context: Any, device_type: Any, device_id: int = 0) -> None:
+        is_aliased = isinstance(device_type, str) and (device_type, device_id) == ("gpu", number)
+        make(context, device_type, actual if is_aliased else device_id)
+
+    patches.replace(mx.Context, "__init__", aliased)

@@ -1,0 +1,1 @@
+"""Symbols and `sym_gen`s."""

@@ -1,0 +1,1 @@
+"""The launcher's side of a script's run."""

@@ -1,0 +1,1 @@
+"""Training state as plain values: snapshots, and nested state as JSON and arrays."""
