@@ -2,19 +2,19 @@
 
 import contextlib
 import gzip
-import json
 import os
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from bs4 import UnicodeDammit
+import chardet
 
 from raymx import limits
 from raymx.errors import InputError
 
 PathLike = str | os.PathLike[str]
 MOST_LINE_BYTES = 16 << 20
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _CHUNK_BYTES = 1 << 20
 _COPIES = 4  # Of a text, at the least, while it is decoded and parsed.
 
@@ -55,9 +55,8 @@ def read_text(path: PathLike) -> str:
     if not chunks:
         return ""
     data = b"".join(chunks)
-    # Libraries that guess from statistics misread short UTF-8 files. This goes by the byte-order mark, else by the zero
-    # in the last line end of a UTF-16 file, else by what decodes.
-    text = UnicodeDammit(data, user_encodings=[json.detect_encoding(data[-2:]), "windows-1252"]).unicode_markup or ""
-    if "\0" in text:
+    encoding = chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)["encoding"]
+    text = data.decode(encoding, "replace") if encoding else ""
+    if not text or "\0" in text:
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. If it is a workbook, save it as CSV.")
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
