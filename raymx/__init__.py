@@ -6,7 +6,8 @@ Names load on first use: a server that needs no MXNet, and `raymx --help`, do no
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from raymx import _repair, _stored_names  # noqa: F401
+from raymx import _repair  # noqa: F401
+from raymx.checkpoint import stored_names  # noqa: F401
 from raymx.errors import (
     CheckpointError,
     CheckpointWarning,

@@ -16,11 +16,7 @@ from raymx.checkpoint.folder import Folder
 from raymx.errors import InputError
 
 MOST_FILE_BYTES = 1 << 30
-
-
 PART_BYTES = 16 << 10
-
-
 _STEPS_S = 1.0
 
 

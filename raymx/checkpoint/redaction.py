@@ -5,20 +5,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 HIDDEN = "***"
-
-
 _SECRET_NAME = re.compile(r"(?i)(key|token|pass|[-_]pwd|auth)(?![a-z])|secret|passw|passphrase|credential")
-
-
 _URI_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*:)([^\s/]+)(?=@)")
-
-
 _URI_QUERY = re.compile(r"(://[^\s?\"]*\?)([^\s\"'/]*=[^\s\"']*)")
-
-
 _KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{24,}")
-
-
 _LEAST_CHARACTERS = 6  # A shorter value, such as "1" or "token", is a setting, and would turn up by chance.
 
 

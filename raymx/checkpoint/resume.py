@@ -9,17 +9,9 @@ from raymx.plan.layout import Tensor
 from raymx.shipping import digests
 
 _ROWS = "so rows would be skipped or repeated"
-
-
 _START_OVER = "Checkpoints(..., resume=False) to start over"
-
-
 _TAKEN = ("num_epoch", "clip_global_norm", "normalize_by", "sync_batch_norm")  # With the optimizer's settings.
-
-
 _FIRST_BATCH = "first batch"  # An iterator that shuffles gives another, so only a finished run is refused for it.
-
-
 _FIXED = {
     "optimizer": "whose state means nothing to another",
     "batch_size": _ROWS,
@@ -60,7 +52,7 @@ def check_resumable(
             f"cannot resume from {path}: it was saved with {name}={saved[name]!r}, but this run has "
             f"{settings[name]!r}, {_FIXED[name]}. {way_out}, or {_START_OVER}."
         )
-    others = _other_code_and_data(saved, settings, run.get("changes", {}))
+    others = _other_code_and_data(saved, settings, run["changes"])
     if others and not allows_changes and (is_finished or not is_own):
         raise CheckpointError(
             f"cannot resume from {path}: {'; '.join(others[:5])}. Pass Checkpoints(..., allow_changes=True) or "

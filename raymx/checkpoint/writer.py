@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from raymx import events
+from raymx.checkpoint.storage import PATIENCE_S, Storage
 from raymx.errors import CheckpointError, gist
 from raymx.state.snapshot import ScriptSnapshot, Snapshot
 
@@ -18,16 +19,23 @@ _NICENESS = 19  # Ray runs its actors at 15, and the writer must give way to the
 
 
 class Writer:
-    """A thread that writes checkpoints.
+    """A thread that writes the checkpoints of a Trainer or a script, whose own thread says when.
 
     One checkpoint waits at most; while storage fails, a newer one takes its place.
     """
 
-    def __init__(self, add: Callable[[Any, Mapping[str, Any]], str], after_each: Callable[[], None]) -> None:
-        """`add(snapshot, run)` writes one, and says where."""
-        self.events: queue.SimpleQueue[events.Event] = queue.SimpleQueue()
+    def __init__(
+        self, storage: Storage, add: Callable[[Any, Mapping[str, Any]], str], emit: Callable[[events.Event], None]
+    ) -> None:
+        """`add(snapshot, run)` writes one, and says where. `emit` is called on the caller's thread only."""
+        assert storage.journal
+        self.cost_s = 0.0  # Of the last checkpoint that has been reported.
+        self.reported_at = 0.0
+        self._storage = storage
+        self._journal = storage.journal
         self._add = add
-        self._after_each = after_each
+        self._emit = emit
+        self._events: queue.SimpleQueue[events.Event] = queue.SimpleQueue()
         self._changed = threading.Condition()
         self._waiting: tuple[Snapshot | ScriptSnapshot, Mapping[str, Any]] | None = None
         self._failures = 0
@@ -45,13 +53,31 @@ class Writer:
             self._waiting = (snapshot, run)
             self._changed.notify_all()
 
-    def wait(self, timeout_s: float) -> bool:
-        """Whether, within this time, the last checkpoint is written or has failed."""
-        with self._changed:
-            return bool(self._changed.wait_for(lambda: not self.is_busy or self._failures, timeout_s))
+    def report(self) -> None:
+        """Emits what has become of the checkpoints since the last call."""
+        while not self._events.empty():
+            event = self._events.get()
+            if isinstance(event, events.CheckpointSaved):
+                self.cost_s = event.seconds
+                self.reported_at = time.monotonic()
+            self._emit(event)
 
-    def flush(self, timeout_s: float) -> bool:
-        """Whether, within this time, the last checkpoint is written. Raises after a few more failures."""
+    def wait(self, step: int) -> None:
+        """Until the last checkpoint is written or has failed, but not for long."""
+        with self._changed:
+            has_ended = self._changed.wait_for(lambda: not self.is_busy or self._failures, PATIENCE_S)
+        if not has_ended:
+            what = "storage to take the last checkpoint; training goes on"
+            self._emit(events.Waiting(step=step, what=what, seconds=PATIENCE_S))
+
+    def flush(self) -> None:
+        """Until the last checkpoint is written. Raises after a few more failures."""
+        try:
+            self._storage.wait(self._is_flushed_within, "storage to take the last checkpoint")
+        finally:
+            self.report()
+
+    def _is_flushed_within(self, timeout_s: float) -> bool:
         with self._changed:
             if not self._is_urgent:
                 self._is_urgent = True
@@ -82,11 +108,11 @@ class Writer:
         error = ""
         try:
             path = self._add(*item)
-            self.events.put(events.CheckpointSaved(step=item[0].step, path=path, seconds=time.monotonic() - began))
-            self._after_each()
+            self._events.put(events.CheckpointSaved(step=item[0].step, path=path, seconds=time.monotonic() - began))
+            self._journal.upload()
         except Exception as failure:
             error = gist(failure)
-            self.events.put(events.CheckpointFailed(step=item[0].step, reason=error))
+            self._events.put(events.CheckpointFailed(step=item[0].step, reason=error))
         with self._changed:
             self._failures = self._failures + 1 if error else 0
             self._error = error

@@ -38,6 +38,9 @@ class JobBuilder:
         self._request = request
         self._feed = feed
         self._told: set[str] = set()
+        # Why the run keeps Python state, once it does. It then does to its end: a resumed run would not find state
+        # that only the first passes write, and would cut batches that an undisturbed run computes whole.
+        self.kept_because = ""
         model = trainer_state.model
         program, values = model._for_training(feed, derive_seed(trainer_state.seed, "initializer"), **self._how)
         self._use(program, trainer_state.snapshot)
@@ -62,11 +65,20 @@ class JobBuilder:
         model = self._state.model
         attributes = model._net.attributes()
         program = dataclasses.replace(_with_frozen(program, model, before), variables=self.variables())
-        self.splitting = Splitting(program, self._feed, self._tell)
+        self.splitting = Splitting(program, self._feed, self._tell, self.kept_because)
         self.program = self.splitting.program
         state = self.splitting.python_state
+        self.kept_because = state.reason if state.is_kept else ""
         self._python_state = attributes.export(state.written) if state.is_kept else b""
         self.settings = Settings(model, self._state.schedule, ignored=() if state.is_kept else state.written)
+
+    def resume_splitting(self, kept_because: str, *, whole_batches: bool) -> None:
+        """Cuts batches as the run that is resumed did."""
+        whole_batches |= self.splitting.whole_batches
+        if kept_because and not self.kept_because:
+            self.kept_because = kept_because
+            self._use(self.program, None)
+        self.splitting.whole_batches = whole_batches
 
     def variables(self) -> Variables:
         return self._state.model._net.attributes().export_variables(self._state.changed)

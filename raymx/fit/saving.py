@@ -9,7 +9,7 @@ from typing import Any
 
 from raymx import events
 from raymx.checkpoint.format import Contents, array_from_json
-from raymx.checkpoint.storage import PATIENCE_S, Storage
+from raymx.checkpoint.storage import Storage
 from raymx.checkpoint.writer import Writer
 from raymx.coordinator.coordinator import Coordinator
 from raymx.errors import CheckpointError
@@ -55,6 +55,7 @@ class DriverState:
             "settings": self.settings,
             "splitting": {
                 "whole_batches": self.builder.splitting.whole_batches,
+                "kept_because": self.builder.kept_because,
                 "is_mean": self.schedule.is_loss_a_mean,
             },
             "changes": self.builder.settings.save(self.changed),
@@ -69,14 +70,12 @@ class DriverState:
             for each in (run["settings"], self.settings)
         ]
         self.schedule.move_to(run["updates"], run["chosen_learning_rate"] if rates[0] == rates[1] else None)
-        splitting = run.get("splitting", {})
-        self.builder.splitting.whole_batches |= splitting.get("whole_batches", False)
-        self.schedule.is_loss_a_mean = splitting.get("is_mean", False)  # Release 0.1.0 divided a mean by the rows too.
+        splitting = run["splitting"]
+        self.builder.resume_splitting(splitting["kept_because"], whole_batches=splitting["whole_batches"])
+        self.schedule.is_loss_a_mean = splitting["is_mean"]
         for name, each in self._stateful().items():
-            if saved := run.get("callback_states", {}).get(name):
+            if saved := run["callback_states"].get(name):
                 each.load_state_dict(nesting.rebuild(saved["form"], list(map(array_from_json, saved["arrays"]))))
-            elif name in run.get("callbacks", ()):  # Format version 1 held plain JSON.
-                each.load_state_dict(run["callbacks"][name])
         leaves = list(map(array_from_json, run["metric"]["arrays"]))
         if not self.accumulator.restore(run["metric"]["form"], leaves) and self.position.nbatch:
             return ["the metric is another, so this epoch's training figures cover its remaining rows only"]
@@ -104,17 +103,15 @@ class Saver:
         state: DriverState,
         emit: Callable[[events.Event], None],
     ) -> None:
-        assert storage.archive and storage.journal
+        assert storage.archive
         self._storage = storage
         self._coordinator = coordinator
         self._state = state
-        self._emit = emit
         self._describe_contents = contents
         self._contents = contents()
         add = storage.archive.add
-        self._writer = Writer(lambda snapshot, run: add(self._contents, snapshot, run), storage.journal.upload)
+        self._writer = Writer(storage, lambda snapshot, run: add(self._contents, snapshot, run), emit)
         self._saved_at = time.monotonic()
-        self._cost_s = 0.0  # Of the last checkpoint.
         self._saved_place = self._place()
         self._submitted_step = coordinator.step
         self._owed = False
@@ -127,7 +124,7 @@ class Saver:
     def _interval_s(self) -> float:
         every_s = self._storage.settings.every_s
         if isinstance(every_s, str):
-            return max(LEAST_AUTO_INTERVAL_S, self._cost_s / _AUTO_SHARE_OF_TIME)
+            return max(LEAST_AUTO_INTERVAL_S, self._writer.cost_s / _AUTO_SHARE_OF_TIME)
         return every_s or math.inf
 
     def note_step(self) -> None:
@@ -135,7 +132,7 @@ class Saver:
         self._owed |= bool(every_steps and self._state.position.steps % every_steps == 0)
         self._owed |= time.monotonic() - self._saved_at >= self._interval_s and not self._writer.is_busy
         self._keep_up_with_snapshots()
-        self._relay()
+        self._writer.report()
 
     def _keep_up_with_snapshots(self) -> None:
         coordinator = self._coordinator
@@ -157,16 +154,14 @@ class Saver:
         if self._place() == self._saved_place:
             return
         self._coordinator.await_snapshots()
-        if not self._writer.wait(PATIENCE_S):
-            what = "storage to take the last checkpoint; training goes on"
-            self._emit(events.Waiting(step=self._coordinator.step, what=what, seconds=PATIENCE_S))
+        self._writer.wait(self._coordinator.step)
         self._saved_at = time.monotonic()
         self._saved_place = self._place()
         if self._state.changed:
             self._contents = self._describe_contents()
         run = self._state.save(self._coordinator.assigner.sizes)
         self._coordinator.request_snapshot(lambda snapshot: self._submit(snapshot, run))
-        self._relay()
+        self._writer.report()
 
     def save_last_snapshot(self) -> None:
         """For a run whose servers are gone for good, as after SIGTERM to every process."""
@@ -179,17 +174,7 @@ class Saver:
         self._writer.submit(snapshot, run)
 
     def flush(self) -> None:
-        try:
-            self._storage.wait(self._writer.flush, "storage to take the last checkpoint")
-        finally:
-            self._relay()
-
-    def _relay(self) -> None:
-        while not self._writer.events.empty():
-            event = self._writer.events.get()
-            if isinstance(event, events.CheckpointSaved):
-                self._cost_s = event.seconds
-            self._emit(event)
+        self._writer.flush()
 
     def close(self) -> None:
         self._writer.close()

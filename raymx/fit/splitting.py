@@ -23,10 +23,12 @@ class Splitting:
     Building one finds out whether the network keeps Python state, and `program` then says so.
     """
 
-    def __init__(self, program: Program, feed: Feed, tell: Callable[[str], None]) -> None:
-        """`tell` is given each line for the log once."""
+    def __init__(self, program: Program, feed: Feed, tell: Callable[[str], None], kept_because: str = "") -> None:
+        """`tell` is given each line for the log once. `kept_because` is why the run has kept Python state so far."""
         self._passes = Passes(program)
         self.python_state = checks.find_state(self._passes)
+        if kept_because and not self.python_state.is_kept:
+            self.python_state = self.python_state._replace(is_kept=True, reason=kept_because)
         self.program = dataclasses.replace(program, keeps_state=self.python_state.is_kept)
         # Whether each worker makes the whole batch, since a batchify_fn pads a slice otherwise than the batch.
         self.whole_batches = isinstance(feed, RowFeed) and feed.needs_whole_batches

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from raymx import events
-from raymx.checkpoint import format
+from raymx.checkpoint import format, migrate
 from raymx.checkpoint.archive import Found
 from raymx.checkpoint.resume import check_resumable, earlier_fits, moves_rows, other_order
 from raymx.checkpoint.storage import Storage
@@ -246,7 +246,7 @@ class Training:
         self._state.event_bus.emit(events.Waiting(step=step, what=what, seconds=seconds))
 
     def _open_storage(self, storage: Storage) -> None:
-        read = partial(format.read, maps=bool(self.program.layout.tables))
+        read = partial(migrate.read, maps=bool(self.program.layout.tables))
         found = storage.open(read)
         assert storage.archive and storage.journal
         self._state.event_bus.add_listener(storage.journal, is_first=True)
@@ -270,7 +270,7 @@ class Training:
         schedule.normalize_by = schedule.normalize_by or saved.get("normalize_by")
         kept = {"normalize_by": schedule.normalize_by}
         # The run, or an earlier fit of this Trainer, may have changed the layers from what they first were.
-        if self._state.changed or self.driver.settings["network"] == found.manifest["run"].get("changed_network"):
+        if self._state.changed or self.driver.settings["network"] == found.manifest["run"]["changed_network"]:
             kept["network"] = saved["network"]
         settings = {**self.driver.settings, **kept}
         settings["earlier_fits"] = earlier_fits(saved, settings)
@@ -325,7 +325,7 @@ class Training:
         elif own_step != snapshot.step:
             self._first = resumed_state(self.program.layout, self._builder.optimizer_spec.row_states, snapshot)
             self._model.outdate()
-            self._restore_changes(run.get("changes", {}), path)
+            self._restore_changes(run["changes"], path)
         elif rate is not None:  # The weights and the rate may have been set since, and that holds.
             self.driver.schedule.learning_rate = rate
         position = self.driver.position

@@ -51,8 +51,6 @@ def count_in_floats(block, x):
 
 
 ASSIGNMENTS = [follow, follow_now_and_then, normalise, halve_through_a_view, shrink_an_embedding, start_from_the_data]
-
-
 ASSIGNMENTS += [count, count_in_floats]
 
 
@@ -64,6 +62,19 @@ def test_what_a_pass_assigns_to_a_parameter_holds_through_a_death_and_a_resume(a
     faults = [at_step(3, lambda: cluster.board.crash("server-0")), at_step(6, lambda: False)]
     assert of_kind(fit(Assigning(assign), *faults, fleet=cluster, checkpoint=tmp_path).events, events.MemberLost)
     assert_same_bits(fit(Assigning(assign), checkpoint=tmp_path).model, calm)
+
+
+@pytest.mark.parametrize("is_same_trainer", [False, True])
+def test_a_run_whose_first_pass_alone_assigns_is_resumed_whole(is_same_trainer, tmp_path):
+    def trainer():
+        model = raymx.Model(Assigning(start_from_the_data), loss=CROSS_ENTROPY)
+        return local(model, 3, optimizer=sgd(), checkpoint=tmp_path)
+
+    first = trainer()
+    first.fit(X, y, callbacks=at_step(2, lambda: False), **FIT)
+    resumed = (first if is_same_trainer else trainer()).fit(X, y, **FIT)
+    assert any("runs whole" in each for each in notices(resumed))
+    assert_same_bits(resumed.model, fit(Assigning(start_from_the_data)).model)
 
 
 def test_a_counter_in_a_list_is_no_log():

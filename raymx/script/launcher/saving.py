@@ -19,8 +19,6 @@ from raymx.shipping.tasks import Call, Script
 from raymx.state.snapshot import ScriptSnapshot
 
 _SHARE_OF_TIME = 0.1  # At most, for writing.
-
-
 _START_OVER = "or give another checkpoint folder to start over."
 
 
@@ -40,14 +38,13 @@ class ScriptSaver:
         self._emit = emit
         self._writer: Writer | None = None
         self._submitted: ScriptSnapshot | None = None
-        self._due_at = 0.0
 
     def open(self, task: Call | Script, *, may_join_ranks: bool) -> events.Resumed | None:
         """A one-device script goes on from what ranks have stored if it `may_join_ranks`, or release 0.1.0 did."""
         found = self.storage.open(script_format.read)
         archive = self.storage.archive
-        assert archive and self.storage.journal
-        self._writer = Writer(partial(archive.add_with, script_format.write), self.storage.journal.upload)
+        assert archive
+        self._writer = Writer(self.storage, partial(archive.add_with, script_format.write), self._emit)
         if not found:
             self._describe(task)
             return None
@@ -80,8 +77,9 @@ class ScriptSaver:
     def offer(self, latest: ScriptSnapshot | None) -> None:
         """Never waits."""
         assert self._writer
-        self._relay()
-        if not self._writer.is_busy and time.monotonic() >= self._due_at:
+        self._writer.report()
+        due_at = self._writer.reported_at + self._writer.cost_s * (1 / _SHARE_OF_TIME - 1)
+        if not self._writer.is_busy and time.monotonic() >= due_at:
             self._submit(latest)
 
     def _submit(self, latest: ScriptSnapshot | None) -> None:
@@ -89,20 +87,10 @@ class ScriptSaver:
             self._submitted = latest
             self._writer.submit(latest, self.run)
 
-    def _relay(self) -> None:
-        while self._writer and not self._writer.events.empty():
-            event = self._writer.events.get()
-            if isinstance(event, events.CheckpointSaved):
-                self._due_at = time.monotonic() + event.seconds * (1 / _SHARE_OF_TIME - 1)
-            self._emit(event)
-
     def flush(self, latest: ScriptSnapshot | None) -> None:
         self._submit(latest)
-        try:
-            if self._writer:
-                self.storage.wait(self._writer.flush, "storage to take the last checkpoint")
-        finally:
-            self._relay()
+        if self._writer:
+            self._writer.flush()
 
     def close(self) -> None:
         if self._writer:
