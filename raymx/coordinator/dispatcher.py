@@ -13,8 +13,6 @@ from raymx.runtime.membership import Membership
 from raymx.wire.packet import Packet
 
 OrderHeader = tuple[int, int, int, int | None, int, list[m.Slice]]  # The fields that every Order begins with.
-
-
 LEAST_DELEGATED = 16  # The workers of a step, from which on it pays to reach them through their homes.
 
 

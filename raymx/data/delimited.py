@@ -15,8 +15,6 @@ from raymx.errors import InputError, suggest
 from raymx.settings import check_choice
 
 Column = str | int
-
-
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"}
 
 

@@ -68,18 +68,8 @@ def _restore_numpy_symbol(symbol: Any) -> Any:
 
 # MXNet's own pickle of one comes back as a classic Symbol.
 shipping.reducers[mx.sym.np._Symbol] = lambda symbol: (_restore_numpy_symbol, (symbol.as_nd_ndarray(),))
-
-
 shipping.reducers[mx.nd.NDArray] = _reduce_array
-
-
 shipping.reducers[mx.np.ndarray] = _reduce_array
-
-
 shipping.reducers[mx.gluon.Parameter] = _reduce_parameter
-
-
 shipping.reducers[mx.gluon.Constant] = _reduce_parameter
-
-
 shipping.reducers[mx.nd.CachedOp] = lambda op: (type(None), ())

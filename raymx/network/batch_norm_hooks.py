@@ -23,11 +23,7 @@ from raymx.network.graph import Graph, attribute
 # already freed. This operator puts the data in order before it, and its backward pass does so for the gradient.
 # It swaps axis 0 with itself. An elementwise one would work in place, and keep the layout.
 _IN_ORDER = "SwapAxis"
-
-
 _tokens = itertools.count()
-
-
 Layers = Mapping[str, str]  # Their names, by token.
 
 

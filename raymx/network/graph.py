@@ -46,11 +46,7 @@ def as_in_inference(op: str, attrs: dict[str, Any]) -> str:
 
 
 _ROW_BY_ROW |= {"Dropout", "Flatten", "elemwise_add", "Embedding", "LeakyReLU", "LRN", "relu", "tanh", "sigmoid"}
-
-
 _ROW_BY_ROW |= {"_copy", "Cast", "clip", "_mul_scalar", "_div_scalar", "_plus_scalar", "_minus_scalar"}
-
-
 _RANDOM_NUMPY |= {"powerd", "weibull", "rayleigh", "logistic", "gumbel", "laplace", "shuffle"}
 
 

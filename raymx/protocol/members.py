@@ -62,6 +62,7 @@ class Load(Message, frozen=True):
     """Coordinator to member: take this job from the broadcasts, and forget the one before."""
 
     job: int
+    gone: list[str] = []  # Members of earlier jobs. What still comes from them, or from their ranks, is ignored.
 
 
 class JobLoaded(Message, frozen=True):

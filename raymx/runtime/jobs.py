@@ -96,13 +96,15 @@ class MessageLoop:
         self._role = role
         self._job = 0
         self._handler: Handler | None = None
+        self._gone: set[str] = set()
         net.receive_into(lambda message: self._handler.receive_buffers(message) if self._handler else ())
 
     def handle(self, packet: Packet) -> None:
         try:
             if isinstance(packet.message, m.Load):
+                self._gone.update(packet.message.gone)
                 self._load(packet.message.job)
-            elif self._handler:
+            elif self._handler and packet.sender.removesuffix(m.RANK_SUFFIX) not in self._gone:
                 self._handler.handle(packet)
         except Withdrawn:
             pass

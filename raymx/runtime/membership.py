@@ -18,14 +18,8 @@ from raymx.settings import Store, Workers
 from raymx.wire.packet import Packet
 
 _TICK_S = 0.1
-
-
 _BARRED_S = 20.0
-
-
 _SUSPECTED_S = 90.0  # Ray finds out a dead node within 60.
-
-
 _ABOUT_MEMBERSHIP = {m.Heartbeat, m.Hello, m.JobLoaded, m.Closed}
 
 
@@ -53,6 +47,7 @@ class Membership:
         self._come_and_gone: list[tuple[Member, str | None]] = []  # With the reason of those that left.
         self._names = {"worker": itertools.count(), "server": itertools.count()}
         self._deaths: list[Death] = []  # Since the run last made progress.
+        self._gone: list[str] = []  # The members that have been removed since the last job was loaded.
         self._doubles_up = False
         self._suspect_nodes: dict[str, float] = {}  # Since when.
         self._barred_nodes: dict[str, tuple[float, float]] = {}  # Until when, and for how long it was.
@@ -71,7 +66,8 @@ class Membership:
         for member in self.members.values():
             member.heard_at = self.net.listened_s
             if member.peer:
-                self.net.send(member.name, m.Load(self.job))
+                self.net.send(member.name, m.Load(self.job, self._gone))
+        self._gone = []
         self._tend()
 
     def unload(self) -> None:
@@ -80,6 +76,17 @@ class Membership:
         self.fleet.unshare(worker_key(self.job))
         self.stop_staffing()
         self.end_generation()
+
+    def end_workers(self) -> None:
+        """The servers stay, but hold nothing that is needed. So until they serve again, their failure is none."""
+        self.unload()
+        for member in list(self.members.values()):
+            if member.role == "worker":
+                self.remove(member)
+            else:
+                member.has_served = False
+                member.leaving = None
+        self.resize(self.settings)  # The next generation waits for all its workers again.
 
     def stop_staffing(self) -> None:
         """No member is started or retired until the next job."""
@@ -321,6 +328,7 @@ class Membership:
     def remove(self, member: Member) -> None:
         """Ends a member that is no longer needed."""
         del self.members[member.name]
+        self._gone.append(member.name)
         self.net.drop([member.name, member.name + m.RANK_SUFFIX])
         self.fleet.kill(member.name)
         self._list_ready()

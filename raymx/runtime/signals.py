@@ -8,17 +8,9 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-
-
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-
 _READ_GRACE_S = 1.0
-
-
 _users_handlers: dict[int, Any] = {}  # Those that a running fit has replaced.
-
-
 _forking = threading.local()
 
 

@@ -10,11 +10,7 @@ from raymx.runtime.membership import Membership
 from raymx.wire.packet import Packet
 
 Handlers = Mapping[type, Callable[[Any, Packet], None]]
-
-
 _LEAST_LATE_S = 2.0
-
-
 _FIRST_LATE_S = 30.0  # Before there is a usual time for a step.
 
 

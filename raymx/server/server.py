@@ -30,8 +30,6 @@ _ROUND_HANDLERS: dict[type, Callable[[Exchange, Any, Packet], None]] = {
     m.Update: Exchange.on_update,
     m.PushRows: Exchange.on_push_rows,
 }
-
-
 _TABLE_HANDLERS: dict[type, Callable[[TableServer, Any, Packet], None]] = {
     m.FetchRows: TableServer.on_fetch_rows,
     m.WantStripe: TableServer.on_want_stripe,

@@ -13,8 +13,6 @@ from raymx.tables.array import draw_stripe
 from raymx.tables.stripes import Stripes
 
 _SENT_BYTES = 8 << 20  # In one message of a snapshot.
-
-
 _MOST_UNDO_SHARE = 0.5  # Of the rows that are held.
 
 

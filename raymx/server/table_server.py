@@ -14,8 +14,6 @@ from raymx.server.table_part import TablePart
 from raymx.wire.packet import Network, Packet
 
 _STRIPES_UNDER_WAY = 4
-
-
 Inspection = tuple[bool, np.ndarray]  # Whether a sum is finite, and terms of its squared norm.
 
 

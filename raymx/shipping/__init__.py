@@ -16,8 +16,6 @@ from raymx.errors import InputError
 from raymx.shipping import sources
 
 reducers: dict[type, Callable[[Any], Any]] = {}  # For types that pickle badly or not at all.
-
-
 _copied_functions = weakref.WeakSet[FunctionType]()
 
 

@@ -17,14 +17,8 @@ import xxhash
 from raymx.shipping import sources
 
 MOST_VALUES = 1 << 24  # Of an array, that are read.
-
-
 _SAMPLED_ROWS = 4096
-
-
 _MOST_OBJECTS = 200_000
-
-
 _MOST_ITEMS = 64  # A longer container holds data, and its first items stand for the others.
 
 

@@ -6,14 +6,8 @@ import stat
 from typing import NamedTuple
 
 CHUNK_BYTES = 32 << 20
-
-
 CODE = "/code"  # In place of a pattern for a folder's files: those that an import may need.
-
-
 _KEY_NAME = re.compile(r"(?i)\..*|id_\w+(\.pub)?|.*\.(pem|key|p12|pfx|jks|ppk|env|kdbx)|.*(secret|credential|passw).*")
-
-
 _DATA_NAME = re.compile(
     r"(?i).*\.(params|states|np[yz]|rec|idx|lst|[ct]sv|parquet|h5|pkl|gz|jpe?g|png|wav|bin)|.*-symbol\.json"
 )

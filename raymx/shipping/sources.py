@@ -21,11 +21,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 MOST_BYTES = 1 << 20
-
-
 Sources = dict[str, tuple[str, bytes]]  # By module name, its path and its text.
-
-
 _first_read: dict[str, tuple[ModuleSpec | None, bytes | None]] = {}  # By module name. A reload makes a new spec.
 
 
@@ -179,8 +175,6 @@ class _LastFinder(MetaPathFinder):
 
 
 _first = _FirstFinder()
-
-
 _last = _LastFinder()
 
 

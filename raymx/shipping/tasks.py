@@ -21,8 +21,6 @@ from raymx.shipping import digests, mentions, sources
 from raymx.shipping.files import Places, is_within
 
 _DEEPEST_ARGUMENT = 4
-
-
 _MOST_WORDS = 64
 
 

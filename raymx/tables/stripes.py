@@ -8,17 +8,9 @@ from typing import NamedTuple
 from raymx.errors import InputError
 
 BOUND_VARIABLE = "MXNET_KVSTORE_BIGARRAY_BOUND"
-
-
 _USUAL_BOUND = "1000000"
-
-
 _STRIPE_VALUES = 1 << 16
-
-
 _FEWEST_STRIPES = 16
-
-
 _MOST_STRIPES = 512
 
 

@@ -51,8 +51,6 @@ _CODECS = {
         lambda body: datetime.timedelta(*body),
     ),
 }
-
-
 _KINDS = tuple(codec.kind for codec in _CODECS.values())
 
 

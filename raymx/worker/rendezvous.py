@@ -26,14 +26,8 @@ from raymx.server.collectives import Collectives
 from raymx.wire.packet import Network, Packet
 
 STALL_S = 2.0  # A slice that has waited for so long has the server look for a deadlock.
-
-
 _SCATTER = ("the gradient of the loss", m.Collective("scatter", {}, []))
-
-
 tickets = itertools.count()  # For all that a worker asks of servers.
-
-
 Requests = Mapping[str, tuple[Any, list[np.ndarray]]]  # By server, a message that has a ticket, and its arrays.
 
 

@@ -18,8 +18,6 @@ from raymx.worker.rendezvous import Rendezvous, SliceLink
 from raymx.worker.table_client import Ask, TableClient
 
 Pass = Callable[[Runner, SliceLink], Any]
-
-
 Finish = Callable[[list[Any], Any], None]  # Takes what the passes have returned, and the profiler's trace.
 
 

@@ -131,8 +131,6 @@ GLUON_LOSSES = {
     gluon.CTCLoss: Case(lambda out, y: gluon.CTCLoss()(as_sequence(out), y), lambda y: [y.classes(shape=(1,)) % 3]),
     gluon.SDMLLoss: Case(lambda out, y: gluon.SDMLLoss()(out, y), lambda y: [y.numbers()], mixes_rows=True),
 }
-
-
 FUNCTIONS = {kind.__name__: case for kind, case in GLUON_LOSSES.items()} | {
     "soft labels": Case(gluon.SoftmaxCELoss(sparse_label=False), lambda y: [y.probabilities()]),
     "another batch axis": Case(gluon.L2Loss(batch_axis=1), lambda y: [y.numbers()], 1),  # A mean over the rows.
@@ -160,8 +158,6 @@ FUNCTIONS = {kind.__name__: case for kind, case in GLUON_LOSSES.items()} | {
     "Dice": Case(dice, lambda y: [y.bits()], 1, True),
     "ranking": Case(ranking, lambda y: [y.numbers()], 1, True),
 }
-
-
 MIXES = [
     lambda x, label: mx.sym.square(mx.sym.dot(x, x - label, transpose_b=True)) / 99,
     lambda x, label: mx.sym.max(mx.sym.square(x - label), axis=0),

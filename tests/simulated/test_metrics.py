@@ -33,14 +33,8 @@ CLASSIFIER = [
     lambda: metric.np(worst_miss),
     lambda: metric.CompositeEvalMetric(["acc", metric.np(worst_miss), "ce"]),
 ]
-
-
 CASES = [(make, nets.mlp(classes=2), y) for make in CLASSIFIER]
-
-
 CASES += [(lambda: metric.TopKAccuracy(2), nets.mlp(classes=5), y)]
-
-
 CASES += [
     (make, mx.sym.LinearRegressionOutput(nets.logits(classes=1), name="softmax"), X[:, :1] * 3) for make in REGRESSION
 ]

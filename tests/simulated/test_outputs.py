@@ -21,8 +21,6 @@ OUTPUTS = {
     "flat, time first": lambda F, x: F.reshape(F.swapaxes(x, 0, 1), (-1, 4)),
     "flat, rows in the middle": lambda F, x: F.reshape(F.swapaxes(x, 0, 1), -1),
 }
-
-
 WITHOUT_ROWS = {
     "sum": lambda F, x: F.sum(x, axis=0),
     "mean": lambda F, x: F.mean(x, axis=0),

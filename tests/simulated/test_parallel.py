@@ -58,8 +58,6 @@ LAYERS = {
     "a share that is held back": lambda: nn.HybridLambda(lambda F, x: x + F.BlockGrad(x)),
     "swish": nn.Swish,
 }
-
-
 LOSSES = {
     "for each row": lambda block, rows, labels: CROSS_ENTROPY(block(rows), labels),
     "pairs": lambda block, rows, labels: mx.nd.dot(block(rows), block(rows + 1).T).log_softmax().diag(),

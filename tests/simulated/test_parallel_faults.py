@@ -54,8 +54,6 @@ def test_a_death_in_either_half_changes_no_bit(victim, kind):
 
 
 HABITS = [(touchy, False), (touchy, True), (habits.sparse_gradients, False), (habits.chained_modules,)]
-
-
 HABITS += [(habits.carried_state_with_time_first, False)]
 
 

@@ -261,6 +261,31 @@ def test_a_restart_after_a_random_fault_gives_the_calm_bits(seed):
     assert_same_bits(results[0], expected)
 
 
+@pytest.mark.parametrize("is_stuck", [False, True])
+def test_ranks_start_again_on_the_servers_that_answer_and_an_old_rank_spoils_nothing(is_stuck):
+    expected = ScriptCluster([2, 1]).run(as_a_rank(), RANKS)[0][0]
+    cluster = ScriptCluster([2, 1])
+    servings = cluster.record(m.Serve)
+    pushes = cluster.record(m.Push)
+    started = cluster.record(m.Hello)
+
+    def fail():
+        cluster.crash("worker-1")
+        if is_stuck:
+            cluster.board.hang("server-1")
+
+    def repeat_the_old_ranks_orders():
+        for packet in [each for each in servings if each.message.generation == 1]:
+            cluster.board.post("server-0", packet)
+
+    failed = cluster.when(lambda to, packet: len(pushes) == 4, fail)
+    woke = cluster.when(lambda to, packet: pushes and pushes[-1].message.generation > 1, repeat_the_old_ranks_orders)
+    results, failure = cluster.run(as_a_rank(), RANKS, max_restarts=1)
+    assert failed and woke and not failure and not cluster.members("server-0")
+    assert sum(each.sender.startswith("server") for each in started) == 2 + is_stuck
+    assert_same_bits(results[0], expected)
+
+
 def train_a_table(kv, ranks, optimizers, stype, path):
     """An optimizer may be a function. With a `path`, its state goes through a file after each step."""
     shape = (41, 3)

@@ -76,8 +76,6 @@ KEEP_ROWS_APART = {
     "ones like the rows": lambda F, x: F.where(x > 0, x, F.ones_like(x)),
     "a constant for each step": lambda F, x: F.broadcast_add(x, F.reshape(F.arange(4), (1, 4, 1))),
 }
-
-
 MIX_ROWS = {
     "softmax over rows": lambda F, x: F.softmax(x, axis=0),
     "batch statistics": lambda F, x: F.broadcast_sub(x, F.mean(x, axis=0, keepdims=True)),
@@ -98,8 +96,6 @@ MIX_ROWS = {
     "the first row": lambda F, x: F.broadcast_add(x, F.slice_axis(x, 0, 0, 1)),
     "the batch size written in": lambda F, x: F.reshape(x, (24, -1)),
 }
-
-
 IMPERATIVE = {
     "indexing along steps": ("slices", lambda x: x[:, 1:3] * x[:, -1].expand_dims(1)),
     "zeros for each row": ("slices", lambda x: x + nd.zeros((len(x), 4, 6))),
@@ -449,8 +445,6 @@ ONE_LOSS = {
     "with a prediction": lambda F, loss, scores, other, label: (loss + other, F.sigmoid(other)),
     "with its accuracy": lambda F, loss, scores, other, label: (loss, F.mean(F.argmax(scores, 1) == label)),
 }
-
-
 SEVERAL_LOSSES = {
     "two": lambda F, loss, scores, other, label: (loss, F.square(other - label)),
     "a penalty": lambda F, loss, scores, other, label: (loss, F.mean(F.abs(scores))),

@@ -74,8 +74,6 @@ class ProcessSet:
 
 
 global_process_set = ProcessSet([])
-
-
 global_process_set.process_set_id = 0
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from raymx import events
 from raymx import protocol as m
+from raymx.plan.membership import Death, is_hopeless
 from raymx.runtime.members import Member
 from raymx.runtime.membership import Membership
 from raymx.script.files.server import FileServer
@@ -16,11 +17,6 @@ from raymx.script.launcher.supervisor import Failure, Supervisor, title_of
 from raymx.state.snapshot import ScriptSnapshot
 
 logger = logging.getLogger("raymx")
-
-
-_MOST_DEATHS_IN_PLACE = 4  # As under Trainer.
-
-
 _LONGEST_WAIT_TO_STOP_S = 30.0
 
 
@@ -76,9 +72,14 @@ class ScriptRun:
 
     def run(self) -> None:
         """Until the script succeeds, is stopped, or has no restart left."""
+        self._run_attempts()
+        for server in list(self._membership.members.values()):
+            self._membership.remove(server)
+
+    def _run_attempts(self) -> None:
         launch = self._launch
         restarts = 0
-        deaths_in_place = 0
+        in_place: list[Death] = []  # One for each attempt that has failed since the run last got further.
         attempt = 0
         while True:
             if self.is_resumable and (attempt or launch.resumes_from):
@@ -94,8 +95,10 @@ class ScriptRun:
             if supervisor.is_finished or self.is_stopped:
                 return
             if self.is_resumable and supervisor.deaths:
-                deaths_in_place = 1 + (0 if self.snapshots.furthest > furthest else deaths_in_place)
-                self._note_deaths(supervisor.deaths, deaths_in_place)
+                if self.snapshots.furthest > furthest:
+                    in_place = []
+                in_place.append(Death(len(in_place), attempt))
+                self._note_deaths(supervisor.deaths, in_place)
             elif self.failure and restarts == launch.max_restarts:
                 return
             elif self.failure:
@@ -109,19 +112,19 @@ class ScriptRun:
     def _title(self, member: Member) -> str:
         return title_of(member, self._launch.options)
 
-    def _note_deaths(self, deaths: list[tuple[Member, str]], in_place: int) -> None:
+    def _note_deaths(self, deaths: list[tuple[Member, str]], in_place: Sequence[Death]) -> None:
         self._deaths += [(member, reason, self.snapshots.step) for member, reason in deaths]
         self.snapshots.note_failure()
         member, reason = deaths[0]
-        if in_place < _MOST_DEATHS_IN_PLACE:
+        if not is_hopeless(in_place):
             who = "It starts" if self.is_one_device else "All ranks start"
             logger.warning("%s is dead: %s. %s again", self._title(member), reason, who)
             return
         step = self.snapshots.step + 1  # A rank reports most steps only at the end of the next.
         doing = f"step {step} or {step + 1}" if self.snapshots.furthest else "the script's set-up or a first step"
         text = (
-            f"{doing} keeps killing its ranks: they have been lost {in_place} times in a row without getting further. "
-            f"The last was {self._title(member)}: {reason}."
+            f"{doing} keeps killing its ranks: they have been lost {len(in_place)} times in a row without getting "
+            f"further. The last was {self._title(member)}: {reason}."
         )
         self.failure = Failure(self.failure.code if self.failure else 1, "ClusterError", text)
 

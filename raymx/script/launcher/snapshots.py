@@ -13,17 +13,9 @@ from raymx.state.snapshot import ScriptSnapshot
 from raymx.wire.packet import Packet, to_frames
 
 LEAST_INTERVAL_S = 1.0
-
-
 _SHARE_OF_TIME = 0.03
-
-
 _AVOIDED_INTERVALS = 10
-
-
 _HANDED_OVER_BYTES_PER_S = 1e9
-
-
 Send = Callable[[int, m.Message, Sequence[np.ndarray]], None]
 
 

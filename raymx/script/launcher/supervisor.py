@@ -22,17 +22,9 @@ from raymx.script.launcher.waits import DeadlockWatch, Meetings
 from raymx.wire.packet import Packet, from_frames, to_frames
 
 _GRACE_S = 10.0  # For the other ranks to raise and end, after one has failed.
-
-
 _CLEAN_UP_S = 5.0  # For a rank to end, after it has been interrupted.
-
-
 _SLOWEST_EXIT_S = 60.0  # From a rank's last exit handler to the end of its process.
-
-
 _DYING_S = 0.2  # A member that is heard so long after another's death has not died with it.
-
-
 _SILENT_WITH_THE_DEAD_S = 1.5  # Three heartbeats.
 
 
@@ -131,13 +123,16 @@ class Supervisor:
         self._waiter = Waiter(membership, dict.fromkeys(self._handlers, self._handle), run.report_wait)
 
     def run(self) -> None:
-        """Returns when every rank has ended, or soon after the first failure. No member is left."""
+        """Returns when every rank has ended, or soon after the first failure. Only the servers are left."""
         membership = self._membership
+        servers_left = list(membership.members.values())
         membership.load(None, None)
         self._snapshots.begin_attempt(self._send_to_rank)
         self._files.begin_attempt()
         try:
             with contextlib.suppress(Abandoned):
+                if servers_left:
+                    self._end_unless_loaded(servers_left)
                 self._begin()
             while self._unexited and not self._is_over():
                 self._listen()
@@ -151,10 +146,7 @@ class Supervisor:
             self._lose_the_silent()
         elif self._run.wants_stop() or self.failures:  # Ranks that will start again must not wind up their work.
             self._interrupt_ranks()
-        membership.unload()
-        for member in list(membership.members.values()):
-            membership.remove(member)
-        membership.resize(membership.settings)  # The next attempt waits for all its workers again.
+        membership.end_workers()
 
     @property
     def _is_lost(self) -> bool:
@@ -184,6 +176,20 @@ class Supervisor:
             membership.declare_failed(member, "it has fallen silent with its node")
         for member, reason in membership.take_failures():
             self._on_death(member, reason)
+
+    def _end_unless_loaded(self, servers: Sequence[Member]) -> None:
+        """Those of the last attempt. One that is frozen, or stuck in the script's optimizer, is replaced."""
+        membership = self._membership
+        deadline = self._net.listened_s + _SILENT_WITH_THE_DEAD_S
+
+        def late() -> list[Member]:
+            return [each for each in servers if membership.is_alive(each) and each.job != membership.job]
+
+        while late() and self._net.listened_s < deadline:
+            self._listen()
+        for server in late():
+            membership.declare_failed(server, "it has not answered since the ranks ended")
+        self._listen()  # Their replacements are asked for, and so waited for.
 
     def _begin(self) -> None:
         membership = self._membership
@@ -374,10 +380,14 @@ class Supervisor:
             self._membership.remove(worker)
 
     def _on_failed(self, member: Member, message: m.Failed, packet: Packet) -> None:
+        if member.role == "server" and message.job != self._membership.job:
+            return  # It is about the last attempt.
         text = message.text if message.bad_input else f"{self._title(member)} raised:\n{message.text}"
         self._note_failure(Failure(1, "StoreError", text), f"StoreError: {text}")
 
     def _on_unreachable(self, member: Member, message: m.Unreachable, packet: Packet) -> None:
+        if member.role == "server" and message.generation != self._generation.number:
+            return  # It is about the last attempt.
         if peer := self._membership.members.get(message.peer):
             self._membership.declare_failed(peer, f"{self._title(member)} cannot reach it")
         self._needs_servers = True

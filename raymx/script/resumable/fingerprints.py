@@ -14,8 +14,6 @@ from raymx.mxnet_private.learners import trained_arrays
 from raymx.variables import arrays
 
 _MOST_VALUES = 1 << 14  # Of an array that is copied.
-
-
 _MOST_VARIABLES = 6
 
 

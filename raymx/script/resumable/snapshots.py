@@ -11,8 +11,6 @@ from raymx import protocol as m
 from raymx.kvstore.client import Client
 
 _PROMISE_S = 0.5  # The launcher checks that the ranks' offers fit, so a broken promise only wastes one.
-
-
 _LONGEST_HALT_S = 20.0
 
 

@@ -34,14 +34,8 @@ from raymx.variables.values import Texts
 from raymx.wire.packet import from_frames
 
 MOST_FINISHED_LOOPS = 32  # In one iteration, or outside all loops. A snapshot has the whole state for each.
-
-
 _MOST_NAMES = 20
-
-
 _TIMES_FROM = 1 << 30  # A larger number may be the time of day.
-
-
 _END = object()
 
 
