@@ -15,10 +15,11 @@ demo: env-examples
 	$(RUN) python examples/digits.py
 
 test: env-test
-	$(RUN) pytest -n 2 --dist loadscope -m 'not hosts and not slow and not zoo and not horovod'
+	$(RUN) pytest -n 2 --dist loadscope -m 'not slow' tests/unit tests/simulated tests/compatibility
 
 test-slow: env-test
-	$(RUN) pytest -n 2 --dist loadscope -m slow
+	$(RUN) pytest -n 2 --dist loadscope -m slow tests/unit tests/simulated tests/compatibility
+	$(RUN) pytest -n 2 --dist loadscope tests/processes
 
 # GluonTS needs an older NumPy than users are likely to have, so it gets an environment of its own.
 test-zoo:
@@ -45,7 +46,6 @@ bench: bench-steps
 	PATH="$(BIN):$$PATH" python -m benchmarks.tables --hosts
 	PATH="$(BIN):$$PATH" python -m benchmarks.ray_data
 	$(RUN) python -m benchmarks.projection
-	$(BIN)/python -m benchmarks.chart
 
 bench-steps: env-bench horovod
 	$(RUN) python -m benchmarks.steps --horovod $(HOROVOD)/bin/python

@@ -138,6 +138,7 @@ def test_the_rayjob_is_consistent_with_this_checkout():
         ("loop_module_fit.py", "accuracy", 0.9, 1),
     ],
 )
+@pytest.mark.timeout(600)
 def test_a_loop_that_is_killed_at_random_ends_with_the_same_bits(example, figure, least, most, shared, tmp_path):
     has_ranks = example == "loop_module_fit.py"
     flags = ["--resumable" if has_ranks else "--data-parallel"]

@@ -72,7 +72,7 @@ def assert_close(got, expected, tolerance=2e-5):
     assert got and got.keys() == expected.keys()
     for name in expected:
         assert np.isfinite(expected[name]).all(), name
-        np.testing.assert_allclose(got[name], expected[name], rtol=10 * tolerance, atol=tolerance, err_msg=str(name))
+        np.testing.assert_allclose(got[name], expected[name], rtol=tolerance, atol=tolerance, err_msg=str(name))
 
 
 def assert_same_bits(got, expected):

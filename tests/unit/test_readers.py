@@ -24,8 +24,6 @@ from tests.support.data_files import idx_bytes, png, rec_file, written
 CLEAN = "größe,net weight,kind\n1.5,-20,oak\n0.25,3000,élm\n7,4.125,oak\n"
 numbers = st.floats(-1e6, 1e6, allow_nan=False) | st.integers(-5, 5).map(float)
 MAGIC = struct.pack("<I", 0xCED7230A)
-
-
 SAVED = {
     "clean": CLEAN.encode(),
     "BOM": CLEAN.encode("utf-8-sig"),

@@ -14,8 +14,6 @@ from tests.support.oracle import assert_same_bits
 
 PIXELS = np.random.RandomState(0).randint(256, size=(12, 4, 4, 3), dtype=np.uint8)
 CLASSES = np.arange(12) % 3
-
-
 LABEL_FORMS = {
     "in the header": lambda row: float(CLASSES[row]),
     "a list of one": lambda row: [CLASSES[row]],
