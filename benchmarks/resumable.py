@@ -1,5 +1,6 @@
 """What `raymx.resumable` costs a dist_sync script with two ranks and steps of about 50 ms: calm, and after a kill."""
 
+import math
 import os
 import signal
 import statistics
@@ -18,7 +19,7 @@ from benchmarks.timing import judged, print_table
 from raymx.cluster.connection import Connection
 
 NET = NETS["lenet"]
-PAIRS = 15
+PAIRS = 40
 STEPS = 60  # Of each half of a pair.
 KILLS = 8
 
@@ -119,10 +120,11 @@ def main() -> None:
     connection = Connection(verbose=False)
     rows = raymx.run(rows_for_50_ms, workers=2)[0]
     timed = raymx.run(pairs, workers=2, args=[rows])[0]
-    percent = [100 * (with_it / without - 1) for without, with_it in timed]
-    half_width = 2.145 * statistics.stdev(percent) / PAIRS**0.5  # Student's t, for 95%.
+    logs = [math.log(with_it / without) for without, with_it in timed]
+    percent = 100 * math.expm1(statistics.fmean(logs))
+    half_width = 100 * 2.023 * statistics.stdev(logs) / PAIRS**0.5  # Student's t, for 95%.
     about = f"Percent added to calm steps of {statistics.median(each for each, _ in timed):.0f} ms"
-    table = [[about, f"{judged(statistics.fmean(percent), most=8)} ± {half_width:.1f}"]]
+    table = [[about, f"{judged(percent, most=8)} ± {half_width:.1f}"]]
     seconds, replayed = recoveries(rows)
     table.append([f"Seconds from a kill to the next iteration, the longest of {KILLS}", judged(max(seconds), most=5)])
     table.append(["Steps done again, the most of those", judged(max(replayed), most=40)])
