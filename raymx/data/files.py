@@ -56,7 +56,11 @@ def read_text(path: PathLike) -> str:
         return ""
     data = b"".join(chunks)
     encoding = chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)["encoding"]
-    text = data.decode(encoding, "replace") if encoding else ""
-    if not text or "\0" in text:
+    try:
+        text = data.decode(encoding) if encoding else ""
+    except UnicodeDecodeError as error:
+        line = 1 + data.count(b"\n", 0, error.start)
+        raise InputError(f"{path}, line {line}: this is not {encoding}, as the rest is. Save it as UTF-8.") from error
+    if not encoding or "\0" in text:
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. If it is a workbook, save it as CSV.")
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")

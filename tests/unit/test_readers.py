@@ -68,6 +68,8 @@ def test_a_table_reads_the_same_however_it_was_saved(form, tmp_path):
         ("\n\n", {}, "is empty"),
         ("", {}, "is empty"),
         ("PK\x03\x04\0\0\x08", {}, "is not text"),
+        ("a,b\n1,oak\n2,あ、い\n".encode("shift_jis"), {}, "line 3: this is not Windows-1252.*Save it as UTF-8"),
+        ("".encode("utf-8-sig"), {}, "is empty"),
     ],
 )
 def test_a_table_that_cannot_be_read_says_why(text, options, message, tmp_path, caplog):
