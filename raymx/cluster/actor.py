@@ -15,9 +15,9 @@ from raymx.cluster import roles
 from raymx.cluster.member_process import ActorConfig, RankTask, import_mxnet_alone, join_run, open_network
 from raymx.cluster.rank_host import RankHost
 from raymx.protocol import COORDINATOR, Closed, Heartbeat, Peer
-from raymx.runtime.jobs import MessageLoop, Withdrawn
-from raymx.shipping import Pickled
-from raymx.wire.packet import Packet
+from raymx.runtime.jobs import Broadcasts, Handler, MessageLoop, Withdrawn
+from raymx.shipping import Pickled, sources
+from raymx.wire.packet import Network, Packet
 
 _BUSY_S = 0.25  # From when a heartbeat says where the member is.
 
@@ -90,7 +90,7 @@ class Host:
             # A worker that is woken must not push aside the server that is yet to wake the others.
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        handle = MessageLoop(net, self._broadcasts, roles.worker if config.role == "worker" else roles.server).handle
+        handle = MessageLoop(net, self._broadcasts, roles.worker if config.role == "worker" else _server).handle
         while True:
             self._handle(handle, net.next_packet())
 
@@ -112,6 +112,12 @@ class Host:
         stack = traceback.extract_stack(foreign[0] if foreign else frames[self._thread], 3)
         where = " < ".join(f"{each.name} ({each.filename}:{each.lineno})" for each in reversed(stack))
         return Heartbeat(busy_s, where, is_sending)
+
+
+def _server(net: Network, broadcasts: Broadcasts, job: int) -> Handler:
+    if broadcasts.get(job) is None:  # A script starts, perhaps again. Its updater may have changed its module.
+        sources.forget_user_modules()
+    return roles.server(net, broadcasts, job)
 
 
 def _is_custom_op(frame: Any) -> bool:

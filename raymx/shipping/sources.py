@@ -83,6 +83,12 @@ def of_user_modules() -> Sources:
     return sources
 
 
+def forget_user_modules() -> None:
+    """They are imported anew when they are next needed, without the state that they have now."""
+    for name in of_user_modules():
+        del sys.modules[name]
+
+
 def needed_for(names: Iterable[str], sources: Sources) -> Sources:
     """Of `sources`, these modules, their packages, and whatever those import."""
     needed: Sources = {}

@@ -288,6 +288,38 @@ def test_a_wait_that_has_ended_fails_no_later_round():
     np.testing.assert_array_equal(raymx.run(go_on_after_a_wait, workers=2), [[2, 2], [2, 2]])
 
 
+COUNTING = """
+import os
+calls = 0
+def count(key, summed, stored):
+    global calls
+    calls += 1
+    stored[:] = calls
+    stored[1] = os.getpid()
+"""
+RESTARTED = """
+import os, mxnet as mx, counting
+kv = mx.kv.create("dist_sync")
+kv.init("a", value := mx.nd.zeros(2, dtype="float64"))
+kv._set_updater(counting.count)
+kv.push("a", value)
+kv.pull("a", value)
+print(*value.asnumpy())
+assert os.environ["DMLC_NUM_ATTEMPT"] == "1"
+"""
+
+
+def test_a_restart_keeps_the_server_but_not_the_state_of_its_updaters_module(tmp_path, capsys, monkeypatch):
+    from raymx.cli import main
+
+    (tmp_path / "train.py").write_text(RESTARTED)
+    (tmp_path / "counting.py").write_text(COUNTING)
+    monkeypatch.setattr(sys, "argv", ["raymx", "launch", "-n", "1", "--max-restarts", "1", str(tmp_path / "train.py")])
+    assert not main()
+    first, second = capsys.readouterr().out.splitlines()
+    assert first == second and first.startswith("[0] 1.0 ")
+
+
 def test_launch_passes_arguments_prefixes_output_restarts_and_gives_the_exit_code(tmp_path, capsys, monkeypatch):
     from raymx.cli import main
 
