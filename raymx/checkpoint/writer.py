@@ -19,7 +19,7 @@ _NICENESS = 19  # Ray runs its actors at 15, and the writer must give way to the
 
 
 class Writer:
-    """A thread that writes the checkpoints of a Trainer or a script, whose own thread says when.
+    """A thread that writes the checkpoints of a Trainer or a script. The caller decides when one is due.
 
     One checkpoint waits at most; while storage fails, a newer one takes its place.
     """

@@ -38,8 +38,8 @@ class JobBuilder:
         self._request = request
         self._feed = feed
         self._told: set[str] = set()
-        # Why the run keeps Python state, once it does. It then does to its end: a resumed run would not find state
-        # that only the first passes write, and would cut batches that an undisturbed run computes whole.
+        # Why the run keeps Python state, or "". Once set it stays set: a resumed run would not find state that only
+        # the first passes write, and would cut batches that an undisturbed run computes whole.
         self.kept_because = ""
         model = trainer_state.model
         program, values = model._for_training(feed, derive_seed(trainer_state.seed, "initializer"), **self._how)

@@ -78,7 +78,7 @@ class Membership:
         self.end_generation()
 
     def end_workers(self) -> None:
-        """The servers stay, but hold nothing that is needed. So until they serve again, their failure is none."""
+        """The servers stay and count as new, so one that dies before the next generation is simply replaced."""
         self.unload()
         for member in list(self.members.values()):
             if member.role == "worker":

@@ -84,7 +84,7 @@ def of_user_modules() -> Sources:
 
 
 def forget_user_modules() -> None:
-    """They are imported anew when they are next needed, without the state that they have now."""
+    """Unloads the user's modules, so that the next import runs them afresh."""
     for name in of_user_modules():
         del sys.modules[name]
 

@@ -25,7 +25,7 @@ _GRACE_S = 10.0  # For the other ranks to raise and end, after one has failed.
 _CLEAN_UP_S = 5.0  # For a rank to end, after it has been interrupted.
 _SLOWEST_EXIT_S = 60.0  # From a rank's last exit handler to the end of its process.
 _DYING_S = 0.2  # A member that is heard so long after another's death has not died with it.
-_SILENT_WITH_THE_DEAD_S = 1.5  # Three heartbeats.
+_ANSWER_S = 1.5  # For a member that is in doubt to be heard from: three heartbeats.
 
 
 class Failure(NamedTuple):
@@ -132,7 +132,7 @@ class Supervisor:
         try:
             with contextlib.suppress(Abandoned):
                 if servers_left:
-                    self._end_unless_loaded(servers_left)
+                    self._replace_stuck_servers(servers_left)
                 self._begin()
             while self._unexited and not self._is_over():
                 self._listen()
@@ -170,26 +170,27 @@ class Supervisor:
             there = [each for each in membership.members.values() if each.node_id in nodes]
             return [each for each in there if each.heard_at < lost_at + _DYING_S]
 
-        while unheard() and self._net.listened_s < lost_at + _SILENT_WITH_THE_DEAD_S:
-            self._listen()
-        for member in unheard():
-            membership.declare_failed(member, "it has fallen silent with its node")
+        self._fail_after_waiting(unheard, "it has fallen silent with its node")
         for member, reason in membership.take_failures():
             self._on_death(member, reason)
 
-    def _end_unless_loaded(self, servers: Sequence[Member]) -> None:
-        """Those of the last attempt. One that is frozen, or stuck in the script's optimizer, is replaced."""
+    def _replace_stuck_servers(self, servers: Sequence[Member]) -> None:
+        """A server of the last attempt may be frozen, or stuck in the script's optimizer. It then loads no new job."""
         membership = self._membership
-        deadline = self._net.listened_s + _SILENT_WITH_THE_DEAD_S
 
-        def late() -> list[Member]:
+        def unloaded() -> list[Member]:
             return [each for each in servers if membership.is_alive(each) and each.job != membership.job]
 
-        while late() and self._net.listened_s < deadline:
+        self._fail_after_waiting(unloaded, "it has not answered since the ranks ended")
+        self._listen()  # This starts their replacements, so that `_begin` waits for them.
+
+    def _fail_after_waiting(self, silent: Callable[[], list[Member]], reason: str) -> None:
+        """Listens briefly, and declares failed the members that `silent` still lists then."""
+        deadline = self._net.listened_s + _ANSWER_S
+        while silent() and self._net.listened_s < deadline:
             self._listen()
-        for server in late():
-            membership.declare_failed(server, "it has not answered since the ranks ended")
-        self._listen()  # Their replacements are asked for, and so waited for.
+        for member in silent():
+            self._membership.declare_failed(member, reason)
 
     def _begin(self) -> None:
         membership = self._membership
