@@ -74,6 +74,11 @@ class EarlyStopping(_Patience):
     def __init__(self, watches: str, *, patience: int = 3, min_delta: float = 0.0, mode: str = "auto") -> None:
         super().__init__(watches, patience, min_delta, mode)
 
+    @property
+    def stop_cause(self) -> str:
+        """What the run's FitEnded event and its report say."""
+        return f"early stopping, since {self.watches} has not improved for {self.waited} epoch(s)"
+
     def __call__(self, event: events.Event) -> bool:
         return not self._has_run_out(event)
 

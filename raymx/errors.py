@@ -69,6 +69,11 @@ def cause_in(error: BaseException) -> str:
     return (lines[-1] if lines else str(error).strip().splitlines()[-1])[:200]
 
 
+def cause_of(error: BaseException) -> str:
+    """For the event of a run that this error has ended."""
+    return f"{type(error).__name__}: {cause_in(error)}" if str(error).strip() else type(error).__name__
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)

@@ -30,6 +30,8 @@ class FitStarted(Event):
     steps_per_epoch: int | None  # None for an iterator of unknown length.
     workers: int
     servers: int
+    hosts: tuple[str, ...] = ()  # The members' addresses. Local mode has none.
+    settings: dict[str, Any] = field(default_factory=dict)  # A Trainer's optimizer, batch size and so on.
 
     def __str__(self) -> str:
         if not self.workers:
@@ -47,7 +49,7 @@ class StepDone(Event):
     workers: int
     learning_rate: float  # As applied. NaN for a one-device script, which applies its own.
     seconds: float
-    phases: dict[str, float]  # The seconds, split into data, compute, waiting, wire, and update or script.
+    phases: dict[str, float]  # The seconds, split into data, compute, waiting, wire, update and callbacks, or script.
     spans: dict[str, dict[str, float]]  # By member, the seconds of each phase that it took part in.
     staleness: int = 0  # In async mode, the steps committed while this one computed.
     metrics: dict[str, float] = field(default_factory=dict)  # Of this step's rows alone. Empty if it was skipped.
@@ -91,6 +93,7 @@ class MemberEvent(Event):
     node_id: str
     pid: int
     workers: int  # In service afterwards.
+    host: str = ""  # Its node's address.
 
     @property
     def who(self) -> str:
@@ -209,9 +212,11 @@ class FitEnded(Event):
     """The run is over."""
 
     reason: str  # "finished", "stopped", "interrupted" or "failed".
+    cause: str = ""  # Who has stopped it, or what has gone wrong.
 
     def __str__(self) -> str:
-        return f"{self.reason} at step {self.step}"
+        ending = f"{self.reason} at step {self.step}"
+        return f"{ending}: {self.cause}" if self.cause else ending
 
 
 def higher_is_better(figure: str, mode: str = "auto") -> bool:

@@ -9,6 +9,7 @@ from raymx.cluster.local import LocalFleet
 from raymx.cluster.one_device import one_device_run
 from raymx.fit.request import functions
 from raymx.report.event_bus import EventBus
+from raymx.runtime import submitted
 from raymx.runtime.members import Fleet
 from raymx.settings import Store, Workers
 
@@ -41,7 +42,8 @@ def parallel(
     reason = "failed"
     with bus.listening(functions("callbacks", callbacks)):
         try:
-            with one_device_run(open_fleet, settings, bus.emit, verbose=verbose) as run:
+            is_restart = submitted.is_restart() and isinstance(settings.count, int)
+            with one_device_run(open_fleet, settings, bus.emit, verbose=verbose, is_restart=is_restart) as run:
                 yield
             reason = "finished"
         except KeyboardInterrupt:

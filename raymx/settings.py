@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -141,6 +141,12 @@ class Workers:
         """The Ray resources of one worker."""
         wanted = {"CPU": self.cpus, "GPU": float(self.device == "gpu"), **(self.resources or {})}
         return {name: amount for name, amount in wanted.items() if amount}
+
+
+def with_count(workers: Workers, count: int | tuple[int, int] | None) -> Workers:
+    """A list of loads stays only if it still has one for each worker."""
+    keeps_loads = workers.work_load_list == "auto" or workers.most == Workers(count).most
+    return replace(workers, count=count, work_load_list=workers.work_load_list if keeps_loads else None)
 
 
 def two_bit_threshold(compression: Any) -> float | None:

@@ -27,9 +27,20 @@ from raymx.metrics.accumulator import MetricAccumulator
 from raymx.model import Model
 from raymx.network.program import Program
 from raymx.optim.schedule import Schedule
+from raymx.runtime import submitted
 from raymx.runtime.members import Fleet, Generation, Member
 from raymx.runtime.membership import Membership
-from raymx.settings import STORE_MODES, Checkpoints, Store, Workers, check_choice, check_count, check_positive
+from raymx.runtime.stages import Stage, next_stage
+from raymx.settings import (
+    STORE_MODES,
+    Checkpoints,
+    Store,
+    Workers,
+    check_choice,
+    check_count,
+    check_positive,
+    with_count,
+)
 from raymx.shipping import sources
 from raymx.state.snapshot import Snapshot
 
@@ -180,17 +191,19 @@ class Trainer:
                 "fit was called from a callback of fit, or from a second thread. Call it after the first has returned."
             )
         try:
-            with self._turns.taken(for_fit=True):
-                return self._fit(request)
+            with self._turns.taken(for_fit=True), next_stage() as stage:
+                return self._fit(request, stage)
         finally:
             self._one_fit.release()
 
     @ending_passes()
-    def _fit(self, request: FitRequest) -> Result:
+    def _fit(self, request: FitRequest, stage: Stage | None) -> Result:
         trainer_state = self._state
+        if (count := submitted.resized(trainer_state.workers).count) != trainer_state.workers.count:
+            self.resize(count)
         event_bus = trainer_state.event_bus
         with _setting_up:
-            training = Training(trainer_state, request)
+            training = Training(trainer_state, request, stage)
         self._training = training
         event_bus.begin_fit()
         try:
@@ -275,10 +288,7 @@ class Trainer:
     def resize(self, count: int | tuple[int, int] | None) -> None:
         """Change the number of workers from the next step on. For a number, that step waits until they are there."""
         with self._turns.taken():
-            workers = self._state.workers
-            resized = Workers(count)
-            loads = workers.work_load_list if workers.work_load_list == "auto" or workers.most == resized.most else None
-            resized = dataclasses.replace(workers, count=resized.count, work_load_list=loads)
+            resized = with_count(self._state.workers, count)
             if self._membership:
                 self._membership.fleet.check_room(resized.least)
                 self._membership.resize(resized)
@@ -336,12 +346,15 @@ class Trainer:
         if self._membership is None:
             fleet = self._open_fleet(leave_cpus)
             self._closer = weakref.finalize(self, fleet.close)
+            workers = self._state.workers
+            # The workers of a first step fix the slices, unless their number is given.
+            has_started = submitted.is_restart() and (first.step > 0 or isinstance(workers.count, int))
             try:
-                fleet.check_room(self._state.workers.least)
+                fleet.check_room(1 if has_started else workers.least)
             except BaseException:
                 self._closer()
                 raise
-            self._membership = Membership(fleet, self._state.workers, self._state.store)
+            self._membership = Membership(fleet, workers, self._state.store, has_started=has_started)
         return Coordinator(self._membership, self._assigner, self._state.event_bus.emit, job, first, gives_up)
 
     @property

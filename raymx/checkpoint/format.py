@@ -88,7 +88,7 @@ def write(folder: Folder, name: str, contents: Contents, snapshot: Snapshot, run
 
 def write_manifest(folder: Folder, name: str, manifest: dict[str, Any]) -> str:
     """Returns its checksum. It comes last: a checkpoint without one does not exist."""
-    manifest = json.loads(json.dumps(manifest, default=_array_as_json))
+    manifest = as_stored(manifest)
     checksum = _checksum(manifest)
     text = json.dumps(manifest | {"checksum": checksum}).encode()
     if len(text) > MOST_MANIFEST_BYTES:
@@ -98,6 +98,11 @@ def write_manifest(folder: Folder, name: str, manifest: dict[str, Any]) -> str:
         )
     folder.write([text], name, MANIFEST)
     return checksum
+
+
+def as_stored(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """As it is when it has been written and read again."""
+    return json.loads(json.dumps(manifest, default=_array_as_json))
 
 
 def _array_as_json(array: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 import weakref
+from collections.abc import Collection
 
 from raymx.checkpoint.folder import Folder
 from raymx.errors import CheckpointError
@@ -120,3 +121,10 @@ class Lease:
 
 def lock(folder: Folder) -> FileLock | Lease:
     return FileLock(folder) if folder.is_local else Lease(folder)
+
+
+def take_over(folder: Folder, holders: Collection[tuple[str, int]]) -> None:
+    """Breaks the lock if one of these processes, given by host and pid, has it. One that wakes finds it lost."""
+    holder = json.loads(folder.read_range(_NAME, 0, _MOST_BYTES))
+    if (holder["host"], holder["pid"]) in holders:
+        folder.remove(_NAME)

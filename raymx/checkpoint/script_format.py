@@ -1,15 +1,17 @@
 """A script's checkpoint: format versions 3 and 4. docs/checkpoints.md describes it."""
 
+import hashlib
 import itertools
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from raymx import protocol as m
-from raymx.checkpoint import format
+from raymx.checkpoint import format, redaction
 from raymx.checkpoint.folder import Folder
 from raymx.errors import CheckpointError
 from raymx.state.snapshot import ScriptSnapshot
@@ -51,3 +53,20 @@ def read(folder: Folder, name: str) -> tuple[dict[str, Any], ScriptSnapshot]:
         blobs={blob: data[start : start + size] for blob, (start, size) in ranks["blobs"].items()},
         next_steps=[each and m.Fingerprint(each["step"], each["value"]) for each in ranks["next_steps"]],
     )
+
+
+def shown_words(words: Sequence[str], salt: int) -> list[str]:
+    """Options and numbers stand as they are. Any other word may be a key, so a few bits of its hash stand for it.
+
+    One that is known to be a key leaves no trace, and so may be another in the next run.
+    """
+    shown = []
+    for option, value in redaction.named_arguments(words):
+        if redaction.is_secret(option, value):
+            shown.append(redaction.HIDDEN)
+        elif re.fullmatch(r"[-+.,:\de]{0,24}|True|False|None", value):
+            shown.append(value or option)
+        else:
+            text = redaction.without_passwords(value).encode(errors="replace")
+            shown.append(f"<{hashlib.sha256(b'%d ' % salt + text).hexdigest()[:6]}>")
+    return shown

@@ -63,6 +63,11 @@ class Storage:
         finally:
             self._is_opened.set()
 
+    def show(self, found: Found) -> str:
+        """Where it is. One with no name is a submitted run's snapshot."""
+        assert self.archive
+        return self.archive.folder.show(found.name) if found.name else "the snapshot that the cluster has kept"
+
     def tell_of_damage(self, emit: Callable[[events.Event], None]) -> None:
         """Call it when the journal is listening."""
         while self.archive and self.archive.damage:
@@ -74,7 +79,7 @@ class Storage:
         assert archive
         what = f"storage to read {self._shown}"
         if not self._call(lambda: archive.go_back_to_epoch_start(found.manifest["run"]), what):
-            raise other_order(archive.folder.show(found.name), "no checkpoint of that epoch's start is left")
+            raise other_order(self.show(found), "no checkpoint of that epoch's start is left")
         return self._call(lambda: archive.resume_point(read), what)
 
     def close(self, *, waits: bool = True) -> None:

@@ -1,12 +1,13 @@
 """Writes checkpoints on a thread of its own, and tries again when storage fails."""
 
 import contextlib
+import math
 import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from raymx import events
 from raymx.checkpoint.storage import PATIENCE_S, Storage
@@ -18,19 +19,34 @@ _LAST_TRIES = 3
 _NICENESS = 19  # Ray runs its actors at 15, and the writer must give way to them.
 
 
+class Pace(NamedTuple):
+    """How often checkpoints are due by the clock."""
+
+    least_interval_s: float
+    share_of_time: float = math.inf  # The most that writing them may take.
+
+
+AUTO_PACE = Pace(30.0, 0.02)
+
+
 class Writer:
-    """A thread that writes the checkpoints of a Trainer or a script. The caller decides when one is due.
+    """A thread that writes the checkpoints of a Trainer or a script, and the rule for when the next is due.
 
     One checkpoint waits at most; while storage fails, a newer one takes its place.
     """
 
     def __init__(
-        self, storage: Storage, add: Callable[[Any, Mapping[str, Any]], str], emit: Callable[[events.Event], None]
+        self,
+        storage: Storage,
+        add: Callable[[Any, Mapping[str, Any]], str],
+        emit: Callable[[events.Event], None],
+        pace: Pace,
     ) -> None:
         """`add(snapshot, run)` writes one, and says where. `emit` is called on the caller's thread only."""
         assert storage.journal
-        self.cost_s = 0.0  # Of the last checkpoint that has been reported.
-        self.reported_at = 0.0
+        self._pace = pace
+        self._cost_s = 0.0  # Of the last checkpoint that has been reported.
+        self._begun_at = time.monotonic()
         self._storage = storage
         self._journal = storage.journal
         self._add = add
@@ -48,6 +64,15 @@ class Writer:
     def is_busy(self) -> bool:
         return self._waiting is not None
 
+    @property
+    def is_due(self) -> bool:
+        interval_s = max(self._pace.least_interval_s, self._cost_s / self._pace.share_of_time)
+        return not self.is_busy and self._events.empty() and time.monotonic() >= self._begun_at + interval_s
+
+    def begin_interval(self) -> None:
+        """The caller has asked for the snapshot that the next checkpoint is to hold."""
+        self._begun_at = time.monotonic()
+
     def submit(self, snapshot: Snapshot | ScriptSnapshot, run: Mapping[str, Any]) -> None:
         with self._changed:
             self._waiting = (snapshot, run)
@@ -58,8 +83,7 @@ class Writer:
         while not self._events.empty():
             event = self._events.get()
             if isinstance(event, events.CheckpointSaved):
-                self.cost_s = event.seconds
-                self.reported_at = time.monotonic()
+                self._cost_s = event.seconds
             self._emit(event)
 
     def wait(self, step: int) -> None:

@@ -12,7 +12,7 @@ import yaml
 
 from raymx.cluster import internals
 from raymx.cluster.connection import Connection
-from raymx.cluster.examiner import Finding, examine
+from raymx.cluster.examiner import Finding, await_hosts, examine
 from raymx.errors import ClusterError, InputError, gist
 from raymx.settings import check_ports
 
@@ -27,6 +27,7 @@ def run(options: argparse.Namespace) -> int:
             f"no cluster runs on this machine. Ask its head: ray exec {shlex.quote(options.cluster)} {there}"
         )
     with contextlib.closing(Connection(verbose=False)):
+        await_hosts({_address_of(host) for host in expected}, options.wait_s)
         findings = examine(secrets.token_bytes(32), options.ports)
     for finding in findings:
         print(*_describe(finding), sep="\n")

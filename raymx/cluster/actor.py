@@ -1,24 +1,30 @@
 """The Ray actors that host members and ranks. They import MXNet only after they have set its environment."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import ray
 
-from raymx.cluster import roles
-from raymx.cluster.member_process import ActorConfig, RankTask, import_mxnet_alone, join_run, open_network
-from raymx.cluster.rank_host import RankHost
+from raymx.cluster import internals, member_process
+from raymx.cluster.member_process import ActorConfig, RankTask
+from raymx.cluster.rank_host import RankHost, Spare
 from raymx.protocol import COORDINATOR, Closed, Heartbeat, Peer
 from raymx.runtime.jobs import Broadcasts, Handler, MessageLoop, Withdrawn
+from raymx.server.blobs import BlobStore
 from raymx.shipping import Pickled, sources
-from raymx.wire.packet import Network, Packet
+from raymx.wire.packet import Network
+from raymx.wire.sockets import SocketNetwork
 
+NAMESPACE = "raymx"  # Of the actors that have names.
+_LASTING_S = 3600.0  # For which a server keeps its blobs for a driver that does not come.
 _BUSY_S = 0.25  # From when a heartbeat says where the member is.
 
 
@@ -71,6 +77,7 @@ class Host:
 
     def __init__(self) -> None:
         self._broadcasts = _Broadcasts()
+        self._blobs = BlobStore()
         self._busy_since: float | None = None
         self._thread = 0
 
@@ -81,26 +88,44 @@ class Host:
         if coming := [ref for ref in refs.values() if ref is not None]:
             ray.wait(coming, timeout=0, fetch_local=True)  # They are on their way before anyone waits for them.
 
+    def read_blobs(self, names: list[str]) -> dict[str, np.ndarray]:
+        """For a submitted run's next driver."""
+        return {name: self._blobs.blobs[name] for name in names}
+
     def run(self, config: ActorConfig) -> None:
         self._thread = threading.get_ident()
-        net = open_network(config, here(config.name))
-        join_run(config, net, lambda: self._beat(net.is_sending))
+        os.environ.update(member_process.with_own_environment(config.environment))
+        try:
+            with contextlib.closing(member_process.open_network(config, here(config.name))) as net:
+                self._serve(config, net)
+        except Exception:
+            if config.lasts:  # Its driver may be gone, and then nobody else would end it.
+                threading.Timer(_LASTING_S, os._exit, [1]).start()
+            raise
+        # We count as dead. Ray makes it so more quietly, if it can still reach us.
+        time.sleep(_LASTING_S if config.lasts and self._blobs.blobs else 3)
+        os._exit(0)
+
+    def _serve(self, config: ActorConfig, net: SocketNetwork) -> None:
+        """Until the link to the driver closes."""
+        member_process.join_run(config, net, lambda: self._beat(net.is_sending))
         if config.role == "worker":
-            import_mxnet_alone()
+            member_process.import_mxnet_alone()
             # A worker that is woken must not push aside the server that is yet to wake the others.
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        handle = MessageLoop(net, self._broadcasts, roles.worker if config.role == "worker" else _server).handle
-        while True:
-            self._handle(handle, net.next_packet())
+        role = member_process.worker_for_job if config.role == "worker" else self._server
+        loop = MessageLoop(net, self._broadcasts, role)
+        while (packet := net.next_packet()).sender != COORDINATOR or not isinstance(packet.message, Closed):
+            self._busy_since = time.monotonic()
+            loop.handle(packet)
+            self._busy_since = None
+            del packet  # Its arrays must not stay in memory until the next one comes.
 
-    def _handle(self, handle: Callable[[Packet], None], packet: Packet) -> None:
-        if packet.sender == COORDINATOR and isinstance(packet.message, Closed):
-            time.sleep(3)  # We count as dead. Ray makes it so more quietly, if it can still reach us.
-            os._exit(0)
-        self._busy_since = time.monotonic()
-        handle(packet)
-        self._busy_since = None
+    def _server(self, net: Network, broadcasts: Broadcasts, job: int) -> Handler:
+        if broadcasts.get(job) is None:  # A script starts, perhaps again. Its updater may have changed its module.
+            sources.forget_user_modules()
+        return member_process.server_for_job(self._blobs, net, broadcasts, job)
 
     def _beat(self, is_sending: bool) -> Heartbeat:
         since = self._busy_since
@@ -114,21 +139,23 @@ class Host:
         return Heartbeat(busy_s, where, is_sending)
 
 
-def _server(net: Network, broadcasts: Broadcasts, job: int) -> Handler:
-    if broadcasts.get(job) is None:  # A script starts, perhaps again. Its updater may have changed its module.
-        sources.forget_user_modules()
-    return roles.server(net, broadcasts, job)
-
-
 def _is_custom_op(frame: Any) -> bool:
     return any(each.f_code.co_filename.endswith("mxnet/operator.py") for each, _ in traceback.walk_stack(frame))
 
 
 class RankActor:
-    """The Ray actor whose child process is a rank."""
+    """The Ray actor whose child process is a rank. After a restart it hosts the next."""
 
-    def run(self, config: ActorConfig, task: RankTask) -> None:
-        RankHost().run(config, task, here(config.name), ray_environment(), relays_output=True)
+    def __init__(self) -> None:
+        self._spare = Spare()
+
+    def run(self, config: ActorConfig, task: RankTask, shared_gpus: Sequence[int]) -> None:
+        """A rank that doubles up has no GPUs from Ray. It shares those at these places among its node's."""
+        if shared_gpus:
+            own = internals.gpus_of_this_node()
+            visible = ",".join(own[place] if own else str(place) for place in shared_gpus)
+            config = dataclasses.replace(config, environment=config.environment | {"CUDA_VISIBLE_DEVICES": visible})
+        RankHost(self._spare).run(config, task, here(config.name), ray_environment(), relays_output=True)
 
 
 def ray_environment() -> dict[str, str]:

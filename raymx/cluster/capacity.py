@@ -1,38 +1,36 @@
 """How many workers a Ray cluster holds now, and whether it can grow."""
 
 import json
-import math
 import os
-from collections.abc import Mapping
+from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
 
 from raymx import limits
 from raymx.cluster import internals
+from raymx.cluster.connection import PRIVATE_MARK
 from raymx.errors import ClusterError
 from raymx.plan.membership import Node
+from raymx.plan.sharing import Resources, slots
 
-UNLIMITED = 1 << 20
 _LEAST_MEMBER_BYTES = 150 << 20  # A process that has imported Ray and MXNet.
-Resources = Mapping[str, float]
-
-
-def slots(resources: Resources, demand: Resources) -> int:
-    return min(
-        (math.floor(resources.get(name, 0) / amount + 1e-9) for name, amount in demand.items()), default=UNLIMITED
-    )
 
 
 def survey(demand: Resources, first: str) -> list[Node]:
     """The live nodes, with the node `first` first. In a placement group, its bundles are all that there is."""
     draining = internals.draining_nodes()
-    totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    alive = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeID"] != first)
     free = internals.free_resources()
-    return [
-        Node(node_id, slots(totals[node_id], demand), slots(free.get(node_id, {}), demand), node_id in draining)
-        for node_id in sorted(totals, key=lambda node_id: node_id != first)
-    ]
+
+    def described(node: dict[str, Any]) -> Node:
+        node_id = node["NodeID"]
+        room = (slots(node["Resources"], demand), slots(free.get(node_id, {}), demand))
+        return Node(
+            node_id, *room, node_id in draining, names=(node["NodeManagerAddress"], node["NodeManagerHostname"])
+        )
+
+    return list(map(described, alive))
 
 
 def spare_bundles(group: PlacementGroup, demand: Resources) -> list[tuple[str, int]]:
@@ -57,6 +55,17 @@ def can_grow() -> bool:
 
 def members_that_fit_in_memory() -> int:
     return max(1, limits.memory_bytes() // _LEAST_MEMBER_BYTES)
+
+
+def check_room_for(workers: int, demand: Resources) -> None:
+    """For a run that is resized from outside."""
+    is_private = PRIVATE_MARK in ray.cluster_resources()
+    if is_private:
+        demand = {name: amount for name, amount in demand.items() if name != "CPU"}
+    room = sum(node.slots for node in survey(demand, ""))
+    room = min(room, members_that_fit_in_memory()) if is_private else room
+    if room < workers and (is_private or not can_grow()):
+        raise no_room(workers, demand, room, "this machine" if is_private else "the cluster")
 
 
 def no_room(workers: int, demand: Resources, room: int, where: str) -> ClusterError:

@@ -3,16 +3,18 @@
 import contextlib
 import logging
 import os
+import re
 import secrets
 import shutil
 import signal
+import socket
 import tempfile
 import threading
 import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import ray
@@ -27,6 +29,15 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_AUTH_MODE": "token",
     "RAY_enable_metrics_collection": "0",
 }
+PRIVATE_MARK = "raymx-private"  # A resource that only a private Ray has.
+_ANSWER_S = 3.0
+
+
+class PrivateRay(NamedTuple):
+    """How another process of this user reaches a private Ray."""
+
+    address: str
+    token: str
 
 
 class Connection:
@@ -38,11 +49,11 @@ class Connection:
     _environment: "_Environment | None" = None
     _lock = threading.RLock()
 
-    def __init__(self, *, verbose: bool) -> None:
+    def __init__(self, *, verbose: bool, private: PrivateRay | None = None) -> None:
         with Connection._lock:
-            Connection._add_hold(verbose)
+            Connection._add_hold(verbose, private)
             self._is_held = True
-            self.is_private = Connection._folder is not None
+            self.is_private = Connection._folder is not None or PRIVATE_MARK in ray.cluster_resources()
             self._node = internals.own_node()
 
     @classmethod
@@ -50,11 +61,11 @@ class Connection:
         return cls._folder is not None if ray.is_initialized() else not internals.running_cluster()
 
     @classmethod
-    def _add_hold(cls, verbose: bool) -> None:
+    def _add_hold(cls, verbose: bool, private: PrivateRay | None) -> None:
         if not ray.is_initialized():
             Connection._clean_up()
             Connection._holds = 0
-            _on_a_lasting_thread(lambda: Connection._start(verbose))
+            _on_a_lasting_thread(lambda: Connection._start(verbose, private))
         elif ray.util.client.ray.is_connected():
             raise ClusterError(
                 "members connect to the driver, so it must run on a node of the cluster, not behind a ray:// address. "
@@ -68,19 +79,28 @@ class Connection:
         return ray.is_initialized() and internals.own_node() is self._node
 
     @classmethod
-    def _start(cls, verbose: bool) -> None:
+    def _start(cls, verbose: bool, private: PrivateRay | None) -> None:
         on_sigterm = signal.getsignal(signal.SIGTERM)
         common: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": verbose}
+        address = private.address if private else internals.running_cluster()
+        if address and not private:
+            check_alive(address)
         try:
             with warnings.catch_warnings(), internals.without_notices():
                 warnings.simplefilter("ignore")
-                if address := internals.running_cluster():
+                if private:
+                    cls._init_in_private(private, common)
+                elif address:
                     ray.init(**common)
                 else:
                     cls._start_private(common)
         except BaseException as error:
             ray.shutdown()
             cls._clean_up()
+            if isinstance(error, ray.exceptions.AuthenticationError):
+                raise ClusterError(
+                    f"the Ray cluster at {address} refuses this token. Its own is in ~/.ray/auth_token on its head."
+                ) from error
             if isinstance(error, ConnectionError):
                 raise ClusterError(
                     f"cannot connect to the Ray cluster at {address}: {gist(error)}. Start it again, or set "
@@ -95,11 +115,21 @@ class Connection:
     def _start_private(cls, common: dict[str, Any]) -> None:
         # The folder holds Unix sockets, whose paths may have 107 bytes at most.
         cls._folder = tempfile.mkdtemp(prefix="raymx-", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
+        options = {"include_dashboard": False, "_temp_dir": cls._folder, "resources": {PRIVATE_MARK: 1}}
         # With a token of its own, Ray writes none into HOME.
-        cls._environment = _Environment(_PRIVATE_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)})
+        cls._init_in_private(PrivateRay("local", secrets.token_hex(32)), common | options)
+
+    @classmethod
+    def _init_in_private(cls, private: PrivateRay, options: dict[str, Any]) -> None:
+        cls._environment = _Environment(_PRIVATE_ENVIRONMENT | {"RAY_AUTH_TOKEN": private.token})
         internals.forget_token()
         with internals.starting_in_private():
-            ray.init("local", include_dashboard=False, _temp_dir=cls._folder, **common)
+            ray.init(private.address, **options)
+
+    @staticmethod
+    def private_ray() -> PrivateRay:
+        """The one that this process has started."""
+        return PrivateRay(ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"])
 
     def close(self) -> None:
         if threading.current_thread().name == _STARTER:  # The garbage collector, for a hold on an earlier Ray.
@@ -127,6 +157,31 @@ class Connection:
         cls._folder = None
         cls._environment = None
         cls._is_ours = False
+
+
+def check_alive(address: str) -> None:
+    """Ray itself would try for minutes."""
+    if not (found := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", address)):
+        return
+    deadline = time.monotonic() + _ANSWER_S
+    while True:
+        try:
+            socket.create_connection((found[1], int(found[2])), _ANSWER_S).close()
+            return
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise ClusterError(_stale(address, gist(error))) from error
+            time.sleep(0.2)
+
+
+def _stale(address: str, cause: str) -> str:
+    failure = f"cannot connect to the Ray cluster at {address}: {cause}."
+    if os.environ.get("RAY_ADDRESS") == address:
+        return f"{failure} RAY_ADDRESS names it. Start it again, or set RAY_ADDRESS=local for a private one."
+    return (
+        f"{failure} That address is stale: a cluster that has died has left it in {internals.address_file()}. Start "
+        "the cluster again, or delete that file, or set RAY_ADDRESS=local for a private Ray."
+    )
 
 
 def _on_a_lasting_thread(function: Callable[[], None]) -> None:

@@ -87,6 +87,22 @@ def _outcome(ref: Any) -> Any:
         return gist(getattr(error, "cause", error))[-300:]
 
 
+def await_hosts(addresses: set[str], limit_s: float) -> None:
+    """`ray up` returns before the workers have joined."""
+    deadline = time.monotonic() + limit_s
+    told: set[str] = set()
+    while time.monotonic() < deadline:
+        if not (missing := addresses - {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}):
+            return
+        if missing != told:
+            print(
+                f"waiting up to {deadline - time.monotonic():.0f} s for {', '.join(sorted(missing))} to join",
+                flush=True,
+            )
+            told = missing
+        time.sleep(0.5)
+
+
 def examine(token: bytes, ports: tuple[int, int] | None) -> list[Finding]:
     """Links are measured one at a time, so that they do not share their bandwidth."""
     nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeManagerAddress"])

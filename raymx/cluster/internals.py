@@ -7,6 +7,7 @@ from unittest import mock
 
 import psutil
 import ray
+from ray._common.utils import get_ray_address_file
 from ray._private import node, parameter, ray_constants, services, state
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.autoscaler.v2.utils import is_autoscaler_v2
@@ -116,6 +117,21 @@ def request_through_ray_data(bundles: list[dict[str, float]], expires_s: float) 
 def session_folder() -> str:
     """Where Ray keeps its logs and sockets on this node."""
     return own_node().get_session_dir_path()
+
+
+def gpus_of_this_node() -> list[str] | None:
+    """The CUDA_VISIBLE_DEVICES that this node's Ray was started with, if any."""
+    return ray._private.worker.global_worker.original_visible_accelerator_ids.get("GPU")
+
+
+def address_file() -> str:
+    """Where `ray start` leaves its cluster's address."""
+    return get_ray_address_file(None)
+
+
+def is_on_head() -> bool:
+    own = ray.get_runtime_context().get_node_id()
+    return any(each["NodeID"] == own and HEAD_RESOURCE in each["Resources"] for each in ray.nodes())
 
 
 def is_in_a_task() -> bool:

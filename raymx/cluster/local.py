@@ -2,13 +2,16 @@
 
 import os
 import time
+from functools import partial
 from typing import Any
 
 from raymx import shipping
-from raymx.cluster import roles
+from raymx.cluster.member_process import server_for_job, worker_for_job
 from raymx.plan.membership import Node, Role
+from raymx.plan.sharing import Share
 from raymx.protocol import COORDINATOR, Hello, Peer
 from raymx.runtime.jobs import Broadcasts, Handler, MessageLoop, Withdrawn
+from raymx.server.blobs import BlobStore
 from raymx.settings import check_count
 from raymx.wire.memory import Switchboard
 from raymx.wire.packet import Network
@@ -42,10 +45,11 @@ class LocalFleet:
         self.board = board or Switchboard()
         self.net: Network = self.board.connect(Peer(COORDINATOR, NODE))
         self._shared: dict[int, Any] = {}
+        self.blob_stores: dict[str, BlobStore] = {}  # By member.
         self._slots = 1
 
     def worker(self, net: Network, broadcasts: Broadcasts, job: int) -> Handler:
-        return roles.worker(net, broadcasts, job, shares_engine=True)
+        return worker_for_job(net, broadcasts, job, shares_engine=True)
 
     def now(self) -> float:
         return time.monotonic() + self.net.listened_s
@@ -56,9 +60,12 @@ class LocalFleet:
     def check_room(self, workers: int) -> None:
         pass
 
-    def request(self, workers: int | None) -> None:
-        check_count("in local mode, workers", workers or 1, most=_MOST_WORKERS)
-        self._slots = workers or 1
+    def request(self, least: int, most: int | None) -> None:
+        check_count("in local mode, workers", most or 1, most=_MOST_WORKERS)
+        self._slots = most or 1
+
+    def share_of_cluster(self) -> Share:
+        return Share()
 
     def withdraw(self) -> None:
         pass
@@ -66,13 +73,20 @@ class LocalFleet:
     def spawn(self, name: str, role: Role, node_id: str) -> None:
         net = self.board.connect(Peer(name, node_id))
         broadcasts = _Broadcasts(self._shared)
-        self.board.add_handler(
-            name, MessageLoop(net, broadcasts, self.worker if role == "worker" else roles.server).handle
-        )
+        self.blob_stores[name] = BlobStore()
+        make = self.worker if role == "worker" else partial(server_for_job, self.blob_stores[name])
+        self.board.add_handler(name, MessageLoop(net, broadcasts, make).handle)
         net.send(COORDINATOR, Hello(net.peer, os.getpid()))
 
     def kill(self, name: str) -> None:
         self.board.disconnect(name)
+        self.blob_stores.pop(name, None)
+
+    def release(self, name: str) -> None:
+        self.kill(name)
+
+    def lasting_name(self, name: str) -> str:
+        return name
 
     def failures(self) -> dict[str, str]:
         return {}

@@ -1,19 +1,27 @@
-"""How a member's process imports MXNet and joins its run. It needs no Ray, so a rank's own process can use it."""
+"""How a member imports MXNet, joins its run and takes up a job. It needs no Ray, so a rank's process can use it."""
 
 import os
 import resource
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from raymx.one_device.relay import Relay
 from raymx.protocol import COORDINATOR, Hello, Message, Peer
+from raymx.protocol.one_device import PassJob
+from raymx.runtime.jobs import Broadcasts, Handler, worker_key
+from raymx.runtime.submitted import Link, Orders
+from raymx.server.blobs import BlobStore
 from raymx.settings import Store, Workers
 from raymx.shipping import Pickled
 from raymx.shipping.files import Places
+from raymx.wire.packet import Network
 from raymx.wire.sockets import SocketNetwork, WireSettings
+
+_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,16 @@ class ActorConfig:
     role: str  # "worker" or "server".
     coordinator: Peer
     wire: WireSettings
-    environment: dict[str, str]
+    environment: dict[str, str] = field(repr=False)
+    lasts: bool = False  # A submitted run's server keeps its blobs for the next driver.
+
+
+class MemberSetup(NamedTuple):
+    """What a launch says of its members' processes."""
+
+    environment: Mapping[str, str] = {}
+    server_environment: Mapping[str, str] = {}
+    hosts: Mapping[str, int] = {}  # If not empty, the only hosts for workers, with the most that each may have.
 
 
 class RankTask(NamedTuple):
@@ -33,6 +50,7 @@ class RankTask(NamedTuple):
     pickled: Pickled  # The script or the function.
     imports_mxnet_alone: bool  # Without scikit-learn. Only a FeedForward can tell.
     places: Places
+    may_restart: bool  # Then its host keeps a spare process ready.
 
 
 class OneDeviceSettings(NamedTuple):
@@ -40,12 +58,22 @@ class OneDeviceSettings(NamedTuple):
 
     workers: Workers
     store: Store
-    is_private: bool  # Whether the launcher has started a Ray of its own.
+    setup: MemberSetup
+    submitted: tuple[Link, Orders] | None
     is_resumed: bool = False
 
 
+def with_own_environment(given: Mapping[str, str]) -> dict[str, str]:
+    """This process's variables, with those that are given. A search path keeps this node's folders too, last."""
+    merged = os.environ | given
+    for name in _SEARCH_PATHS:
+        if name in given and name in os.environ:
+            folders = f"{given[name]}{os.pathsep}{os.environ[name]}".split(os.pathsep)
+            merged[name] = os.pathsep.join(dict.fromkeys(folders))
+    return merged
+
+
 def open_network(config: ActorConfig, peer: Peer) -> SocketNetwork:
-    os.environ.update(config.environment)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # Each link and each segment takes a descriptor.
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     return SocketNetwork(peer, config.wire, listen=config.role == "server")
@@ -75,3 +103,22 @@ def import_mxnet_alone() -> None:
     finally:
         for name in hidden:
             del sys.modules[name]
+
+
+def worker_for_job(net: Network, broadcasts: Broadcasts, job: int, *, shares_engine: bool = False) -> Handler:
+    if isinstance(found := broadcasts.get(worker_key(job)), PassJob):
+        from raymx.one_device.worker import PassWorker
+
+        return PassWorker(net, broadcasts, found)
+    from raymx.worker.worker import Worker
+
+    return Worker(net, broadcasts, job, shares_engine=shares_engine)
+
+
+def server_for_job(blobs: BlobStore, net: Network, broadcasts: Broadcasts, job: int) -> Handler:
+    """It imports no MXNet."""
+    if isinstance(broadcasts.get(job), PassJob):
+        return Relay(net)
+    from raymx.server.server import Server
+
+    return Server(net, broadcasts, job, blobs)

@@ -11,6 +11,7 @@ from raymx import protocol as m
 from raymx.kvstore.client import Client
 from raymx.one_device.run import OneDeviceRun
 from raymx.report import progress
+from raymx.runtime import submitted
 from raymx.runtime.members import Fleet
 from raymx.runtime.membership import Membership
 from raymx.script.resumable import wrappers
@@ -41,10 +42,11 @@ def one_device_run(
 
         with seeding.preserved():  # Ray draws from Python's generator.
             fleet = stack.enter_context(contextlib.closing(open_fleet()))
+            workers = submitted.resized(workers)
             fleet.check_room(1 if is_restart else workers.least)
-            membership = Membership(fleet, workers, Store())
-            membership.has_started = is_restart
+            membership = Membership(fleet, workers, Store(), has_started=is_restart)
             run = OneDeviceRun(membership, tell_all)
+        stack.enter_context(submitted.following(membership, lambda: run.step, run.note_resize))
         stack.enter_context(loops.sharding_with(lambda iterable: wrappers.shard(iterable, run.load)))
         with run.active():
             yield run
@@ -70,12 +72,12 @@ def launched_run(client: Client) -> Iterator[OneDeviceRun]:
         on_error = sys.excepthook
         from raymx.cluster.ray_fleet import RayFleet
 
-        fleet = RayFleet(
-            settings.workers, settings.store, verbose=False, is_private=settings.is_private, overlaps=False
-        )
+        fleet = RayFleet(settings.workers, settings.store, verbose=False, setup=settings.setup, overlaps=False)
         sys.excepthook = on_error  # Ray has put in its own.
         return fleet
 
+    if settings.submitted:
+        submitted.begin(*settings.submitted)
     is_restart = settings.is_resumed or begin.environment["DMLC_NUM_ATTEMPT"] != "0"
     with one_device_run(open_fleet, settings.workers, emit, verbose=True, is_restart=is_restart) as run:
         yield run

@@ -5,9 +5,8 @@ The host passes on the rank's output, its files and its exit code, and vouches f
 
 import contextlib
 import itertools
-import os
-import pickle
 import queue
+import secrets
 import signal
 import subprocess
 import sys
@@ -22,63 +21,117 @@ import msgspec
 import psutil
 
 from raymx import protocol as m
-from raymx.cluster.member_process import ActorConfig, RankTask, join_run, open_network
+from raymx.cluster.member_process import ActorConfig, RankTask, join_run, open_network, with_own_environment
+from raymx.cluster.python_process import PythonProcess
 from raymx.script.files.workspace import Workspace
 from raymx.wire.packet import Packet, from_frames, to_frames
 from raymx.wire.sockets import SocketNetwork
 
-_START = (
-    "import pickle, sys; _, fd, *sys.path[:] = sys.argv; del sys.argv[1:]; from {} import main; "
-    "file = open(int(fd), 'rb'); arguments = pickle.load(file); file.close(); main(*arguments)"
-)
 _MOST_LINES = 256  # That wait here. When the launcher lags, the rank's next print blocks.
 _MOST_LINE_CHARACTERS = 1 << 16
 _LAST_WORDS_S = 1.0  # A process that the rank has started may hold its pipes open for good.
+_SPARE_AFTER_S = 3.0  # From the start of a rank's process. Its own imports come first.
+_FAMILY = "RAYMX_RANK_PROCESS"  # A variable that is the same in a rank and in all that it starts.
+_PIPES = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
+
+
+class Spare:
+    """Starts the processes of a host's ranks. It can keep the next one waiting, with its imports done."""
+
+    def __init__(self) -> None:
+        self._waiting: tuple[PythonProcess, dict[str, str], str] | None = None  # With its environment and family.
+        self._family = ""  # Of the last rank.
+
+    @staticmethod
+    def _start(environment: dict[str, str], **how: Any) -> tuple[PythonProcess, dict[str, str], str]:
+        family = secrets.token_hex(8)
+        process = PythonProcess("raymx.cluster.rank_process", environment | {_FAMILY: family}, sys.path, **how)
+        return process, environment, family
+
+    def prepare(self, environment: dict[str, str]) -> None:
+        self._waiting = self._waiting or self._start(environment, warms_up=True, **_PIPES)
+
+    def take(self, environment: dict[str, str], task: RankTask, *, relays_output: bool) -> PythonProcess:
+        waiting = self._waiting
+        self._waiting = None
+        if waiting and (waiting[1] != environment or not task.imports_mxnet_alone or waiting[0].process.poll()):
+            waiting[0].process.kill()
+            waiting = None
+        if self._family:
+            threading.Thread(target=_end_family, args=[self._family], name="raymx-orphans", daemon=True).start()
+        process, _, self._family = waiting or self._start(environment, **_PIPES if relays_output else {})
+        return process
+
+
+def _end_family(family: str) -> None:
+    """What a killed rank has left, such as a DataLoader's workers."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(_FAMILY) == family:
+                process.kill()
 
 
 class RankHost:
     """The parent of one rank's process."""
 
-    def __init__(self) -> None:
+    def __init__(self, spare: Spare) -> None:
+        self._spare = spare
         self._rank: subprocess.Popen[str] | None = None
         self._lines: queue.Queue[tuple[int, str | None]] = queue.Queue(_MOST_LINES)  # None: the pipe has closed.
         self._open_pipes = 0
+        self._is_cut_off = False
         self._tickets = itertools.count()
         self._unanswered: dict[int, Future[Packet]] = {}
 
     def run(
         self, config: ActorConfig, task: RankTask, peer: m.Peer, cluster: dict[str, str], *, relays_output: bool
     ) -> None:
-        """Returns only when the launcher is gone. `cluster` is for the environment of a rank that uses Ray."""
-        net = open_network(config, peer)
-        join_run(config, net, self._beat)
-        workspace = Workspace(task.places, partial(self._ask, net)) if task.places.is_far else None
-        task = task._replace(places=workspace.places) if workspace else task
-        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        arguments = (config, msgspec.structs.replace(peer, name=peer.name + m.RANK_SUFFIX), task)
-        environment = os.environ | cluster
-        rank = start_python("raymx.cluster.rank_process", arguments, environment, **streams if relays_output else {})
-        self._rank = rank
-        for fd, pipe in ((1, rank.stdout), (2, rank.stderr)) if relays_output else ():
-            self._open_pipes += 1
-            threading.Thread(target=self._read, args=(net, fd, pipe), daemon=True).start()
-        with contextlib.suppress(ConnectionError):
-            while rank.poll() is None:
-                self._relay(net)
-            deadline = time.monotonic() + _LAST_WORDS_S
-            while self._open_pipes and time.monotonic() < deadline:
-                deadline += self._relay(net)
-            if workspace:
-                self._send_last_files(net, workspace)
-            net.send(m.COORDINATOR, m.Exited(rank.returncode))
-            while True:
-                self._relay(net)
-        rank.kill()
+        """Returns when the launcher closes its link. `cluster` is for the environment of a rank that uses Ray."""
+        with contextlib.ExitStack() as stack:
+            net = stack.enter_context(contextlib.closing(open_network(config, peer)))
+            join_run(config, net, self._beat)
+            workspace = None
+            if task.places.is_far:
+                workspace = stack.enter_context(contextlib.closing(Workspace(task.places, partial(self._ask, net))))
+                task = task._replace(places=workspace.places)
+            stack.callback(self._fail_requests)
+            environment = with_own_environment(config.environment) | cluster
+            process = self._spare.take(environment, task, relays_output=relays_output)
+            rank = process.call(config, msgspec.structs.replace(peer, name=peer.name + m.RANK_SUFFIX), task)
+            self._rank = rank
+            stack.callback(rank.kill)
+            for fd, pipe in ((1, rank.stdout), (2, rank.stderr)) if relays_output else ():
+                self._open_pipes += 1
+                threading.Thread(target=self._read, args=(net, fd, pipe), daemon=True).start()
+            spare_at = time.monotonic() + _SPARE_AFTER_S
+            with contextlib.suppress(ConnectionError):
+                while rank.poll() is None:
+                    self._relay(net)
+                    if task.may_restart and time.monotonic() > spare_at:
+                        self._spare.prepare(environment)
+                self._see_off(net, workspace, rank.returncode)
+
+    def _see_off(self, net: SocketNetwork, workspace: Workspace | None, code: int) -> None:
+        deadline = time.monotonic() + _LAST_WORDS_S
+        while self._open_pipes and time.monotonic() < deadline:
+            deadline += self._relay(net)
+        if workspace:
+            self._send_last_files(net, workspace)
+        net.send(m.COORDINATOR, m.Exited(code))
+        while True:
+            self._relay(net)
+
+    def _fail_requests(self) -> None:
+        self._is_cut_off = True
+        while self._unanswered:
+            self._unanswered.popitem()[1].set_exception(ConnectionError("the launcher is gone"))
 
     def _ask(self, net: SocketNetwork, *request: Any) -> Any:
         """Of the launcher's FileServer. For any thread but the one that listens."""
         ticket = next(self._tickets)
         answer = self._unanswered.setdefault(ticket, Future())
+        if self._is_cut_off:
+            raise ConnectionError("the launcher is gone")
         net.wake(lambda: net.send(m.COORDINATOR, m.Files(ticket), to_frames(request)))
         if isinstance(result := from_frames(answer.result().arrays), OSError):
             raise result
@@ -139,18 +192,7 @@ class RankHost:
         return m.Heartbeat()
 
 
-def start_python(
-    module: str, arguments: tuple[Any, ...], environment: dict[str, str], **streams: Any
-) -> "subprocess.Popen[str]":
-    """Calls the module's `main`. Its arguments hold the run's token, so they go by a descriptor."""
-    with open(os.memfd_create("raymx-rank"), "w+b") as file:
-        pickle.dump(arguments, file, protocol=5)
-        file.seek(0)
-        command = [sys.executable, "-c", _START.format(module), str(file.fileno()), *sys.path]
-        return subprocess.Popen(command, pass_fds=[file.fileno()], env=environment, errors="replace", **streams)
-
-
 def main(config: ActorConfig, task: RankTask, peer: m.Peer, cluster: dict[str, str], relays_output: bool) -> None:
     """For a host that the launcher has started. The terminal's Ctrl-C is for the launcher and the script."""
     signal.signal(signal.SIGINT, lambda number, frame: None)
-    RankHost().run(config, task, peer, cluster, relays_output=relays_output)
+    RankHost(Spare()).run(config, task, peer, cluster, relays_output=relays_output)

@@ -1,6 +1,5 @@
 """Where a rank's own process begins. `RankHost` starts it."""
 
-import ctypes
 import signal
 import sys
 import threading
@@ -10,15 +9,22 @@ from typing import Any
 
 from raymx import protocol as m
 from raymx.cluster.member_process import ActorConfig, RankTask, import_mxnet_alone, join_run, open_network
+from raymx.cluster.python_process import name_and_tie_to_parent
 from raymx.kvstore.client import Client
 from raymx.script.rank.main import listen, run_rank
 from raymx.script.resumable.snapshots import SnapshotSender
 
-_PR_SET_PDEATHSIG = 1
+
+def warm_up() -> None:
+    """In a spare process, before it knows whether it will be needed."""
+    name_and_tie_to_parent("raymx-spare")
+    import_mxnet_alone()
+    from raymx.kvstore import store  # noqa: F401
+    from raymx.script.rank import this_rank  # noqa: F401
 
 
 def main(config: ActorConfig, peer: m.Peer, task: RankTask) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # It ends with its actor.
+    name_and_tie_to_parent("raymx-rank")
     sys.stdout.reconfigure(line_buffering=True, errors="replace")  # type: ignore[union-attr]
     net = open_network(config, peer)
     client = Client(net)

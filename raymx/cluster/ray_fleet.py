@@ -5,35 +5,34 @@ import dataclasses
 import os
 import secrets
 import shutil
-import subprocess
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
-import msgspec
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from raymx import shipping
-from raymx.cluster import capacity, internals, threads
-from raymx.cluster.actor import Host, RankActor, here, ray_environment
+from raymx.cluster import capacity, environment, internals
+from raymx.cluster.actor import NAMESPACE, Host, here
 from raymx.cluster.connection import Connection
 from raymx.cluster.demand import Demand
-from raymx.cluster.member_process import ActorConfig, RankTask
-from raymx.cluster.rank_host import start_python
-from raymx.errors import ClusterError, gist
-from raymx.kvstore import role as kvstore_role
+from raymx.cluster.member_process import ActorConfig, MemberSetup
+from raymx.errors import ClusterError, gist, listing
 from raymx.plan.membership import Node, Role
+from raymx.plan.sharing import Claim, Share
 from raymx.protocol import COORDINATOR
+from raymx.runtime import submitted
 from raymx.settings import Store, Workers
 from raymx.wire.sockets import SocketNetwork, WireSettings
 
 _SURVEY_S = 0.5
 _FULL_DISK_BYTES = 1 << 20
+# Autotuning picks other kernels from run to run, and some of cuDNN's add in any order.
+_REPEATABLE_ON_A_GPU = {"MXNET_CUDNN_AUTOTUNE_DEFAULT": "0", "MXNET_ENFORCE_DETERMINISM": "1"}
 
 
 class RayFleet:
@@ -48,23 +47,20 @@ class RayFleet:
         *,
         verbose: bool,
         leave_cpus: bool = False,
-        rank_task: Callable[[bool], RankTask] | None = None,
-        hash_seed: int = 0,
-        is_private: bool = False,
+        setup: MemberSetup | None = None,
         overlaps: bool = True,
     ) -> None:
         """With `leave_cpus`, workers are placed by their CPUs but reserve none, so that Ray Data's tasks can run.
 
-        With `rank_task`, each worker hosts a script's rank. It is told whether that is on another node than the driver.
-        Ranks get `hash_seed` as PYTHONHASHSEED, so that a set has the same order after a restart. A Ray that
-        `is_private` is one that this process's launcher has started. Workers that `overlaps` may send while
-        they compute.
+        Workers that `overlaps` may send while they compute.
         """
-        self._rank_task = rank_task
-        self._hash_seed = hash_seed
+        run = submitted.current()
+        self._setup = setup or MemberSetup()
         self._overlaps = overlaps
         self._workers = workers
-        self._rank_nodes: dict[str, str] = {}  # By worker.
+        self._title = f"the run {run.orders.name!r}" if run else f"{os.path.basename(sys.argv[0])} (pid {os.getpid()})"
+        self._lasting_prefix = f"{run.orders.actor_prefix}{secrets.token_hex(4)}/" if run else ""
+        self._worker_nodes: dict[str, str] = {}  # By worker, its node.
         self._actors: dict[str, Any] = {}
         self._endings: dict[str, futures.Future[Any]] = {}  # By name, the result of its `run`.
         self._shared: dict[int, tuple[Role, Any]] = {}
@@ -77,7 +73,7 @@ class RayFleet:
         with contextlib.ExitStack() as stack:
             self._connection = Connection(verbose=verbose)
             stack.callback(self._connection.close)
-            self.is_private = is_private or self._connection.is_private
+            self.is_private = self._connection.is_private
             self._group = ray.util.get_current_placement_group()
             self._group = self._group if self._group and capacity.spare_bundles(self._group, workers.demand) else None
             self.leaves_cpus = leave_cpus or self.is_private
@@ -105,6 +101,19 @@ class RayFleet:
             )
 
     def _survey(self) -> list[Node]:
+        nodes = self._room()
+        if not self._setup.hosts:
+            return nodes
+        found = {self._node_of(host, nodes): most for host, most in self._setup.hosts.items()}
+        nodes.sort(key=lambda node: [*found, node.id].index(node.id))
+        return [dataclasses.replace(node, slots=min(node.slots, found.get(node.id, 0))) for node in nodes]
+
+    def _node_of(self, host: str, nodes: list[Node]) -> str | None:
+        if host in ("localhost", "127.0.0.1"):
+            return self.net.peer.node_id
+        return next((node.id for node in nodes if host in node.names), None)
+
+    def _room(self) -> list[Node]:
         demand = self._workers.demand
         if self.is_private and self._most:  # A private Ray makes room for any count that fits in memory.
             demand.pop("CPU", None)
@@ -121,9 +130,13 @@ class RayFleet:
         try:
             while not self._closing.wait(_SURVEY_S) and self._connection.is_up:
                 self._nodes = self._survey()
-                self._demand.renew()
+                self._tend()
         except Exception as error:  # `nodes` tells of it.
             self._watch_error = f" ({gist(error)})"
+
+    def _tend(self) -> None:
+        """On the watcher's thread."""
+        self._demand.renew(len(self._worker_nodes))
 
     def check_room(self, workers: int) -> None:
         most = self._most
@@ -132,61 +145,80 @@ class RayFleet:
         self._most = most
         fixed = self.is_private or self._group
         if room < workers and (fixed or not capacity.can_grow()):
+            if unknown := [host for host in self._setup.hosts if not self._node_of(host, self._nodes)]:
+                known = listing(name for node in self._nodes for name in node.names)
+                raise ClusterError(
+                    f"the hosts {listing(unknown)} are not nodes of this Ray, which has {known}. raymx starts nothing "
+                    "by ssh: bring them up with `ray up` first."
+                )
             where = "its placement group" if self._group else "this machine" if fixed else "the cluster"
             raise capacity.no_room(workers, self._workers.demand, room, where)
 
-    def request(self, workers: int | None) -> None:
+    def request(self, least: int, most: int | None) -> None:
         self._check_connected()
-        self._most = workers
+        self._most = most
         self._nodes = self._survey()
         if not self.is_private and not self._group:
-            self._demand.ask_for(self._workers.demand, workers or 0)
+            claim = Claim(self._title, self._reserved(), least, most, len(self._worker_nodes))
+            self._demand.ask_for(self._workers.demand, claim)
+
+    def _reserved(self) -> dict[str, float]:
+        return {name: each for name, each in self._workers.demand.items() if name != "CPU" or not self.leaves_cpus}
+
+    def share_of_cluster(self) -> Share:
+        return self._demand.share
 
     def withdraw(self) -> None:
         if self._connection.is_up:
             self._demand.withdraw()
 
     def spawn(self, name: str, role: Role, node_id: str) -> None:
-        config = ActorConfig(name, role, self.net.peer, self._wire, self._environment(role))
-        if role == "worker" and self._rank_task:
-            neighbours = list(self._rank_nodes.values()).count(node_id)
-            slots = next((node.slots for node in self._nodes if node.id == node_id), 0)
-            reserves = not slots or neighbours < slots  # Otherwise it doubles up.
-            if not reserves and self._workers.device == "gpu":
-                config.environment["CUDA_VISIBLE_DEVICES"] = str(neighbours % slots)
-            self._rank_nodes[name] = node_id
-            task = self._rank_task(node_id != self.net.peer.node_id)
-            actor = self._start(name, reserves, node_id, RankActor, 1)
-            self._endings[name] = actor.run.remote(config, task).future()
-        else:
-            actor = self._start(name, role == "worker", node_id, Host, 2)
-            self._roles[name] = role
-            self._endings[name] = actor.run.remote(config).future()
-            actor.receive_broadcasts.remote({key: ref for key, (reader, ref) in self._shared.items() if reader == role})
+        config = self._config(name, role)
+        options: dict[str, Any] = {"max_concurrency": 2}
+        if config.lasts:
+            options |= {"name": self.lasting_name(name), "namespace": NAMESPACE, "lifetime": "detached"}
+        actor = self._start(name, Host, node_id, reserves=role == "worker", **options)
+        self._roles[name] = role
+        self._note_start(name, role, node_id, actor, actor.run.remote(config))
+        actor.receive_broadcasts.remote({key: ref for key, (reader, ref) in self._shared.items() if reader == role})
+
+    def lasting_name(self, name: str) -> str:
+        return self._lasting_prefix + name
+
+    def _note_start(self, name: str, role: Role, node_id: str, actor: Any, ending: Any) -> None:
+        self._actors[name] = actor
+        self._endings[name] = ending.future()
+        if role == "worker":
+            self._worker_nodes[name] = node_id
         for old in [each for each in self._endings if each not in self._actors][:-64]:
             del self._endings[old]
 
-    def _environment(self, role: Role) -> dict[str, str]:
-        environment = {name: value for name, value in os.environ.items() if name.startswith("MXNET_")}
-        environment |= {threads.VARIABLE: threads.for_members(self._workers.cpus), "MXNET_SUBGRAPH_VERBOSE": "0"}
-        environment |= self._rank_environment(role) if self._rank_task else {}
-        # A worker that computes while its arrays travel needs MXNet's threaded engine.
-        is_rank = role == "worker" and self._rank_task is not None
-        overlaps = is_rank or (role == "worker" and self._overlaps and self._may_span_nodes())
-        if self._workers.device == "cpu" and not self._workers.group2ctx and not overlaps:
-            environment.setdefault("MXNET_ENGINE_TYPE", "NaiveEngine")  # A quarter faster on small networks.
-        if self._workers.device == "cpu" and overlaps and not is_rank:
-            environment.setdefault("MXNET_EXEC_BULK_EXEC_TRAIN", "0")  # Operators run in bulk wait, and end, together.
-        return environment
+    def _config(self, name: str, role: Role) -> ActorConfig:
+        lasts = role == "server" and bool(self._lasting_prefix)
+        return ActorConfig(name, role, self.net.peer, self._wire, self._environment(role), lasts)
 
-    def _rank_environment(self, role: Role) -> dict[str, str]:
-        return {kvstore_role.VARIABLE: role, "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or str(self._hash_seed)}
+    def _environment(self, role: Role) -> dict[str, str]:
+        given = self._setup.environment if role == "worker" else self._setup.server_environment
+        own = {name: value for name, value in os.environ.items() if name.startswith("MXNET_")}
+        own |= {environment.THREADS: environment.threads_for(self._workers.cpus), "MXNET_SUBGRAPH_VERBOSE": "0"}
+        return self._engine_settings(role) | own | dict(given)
+
+    def _engine_settings(self, role: Role) -> dict[str, str]:
+        """The user's own settings go before these."""
+        if self._workers.device == "gpu":
+            return dict(_REPEATABLE_ON_A_GPU)
+        if role == "worker" and self._overlaps and self._may_span_nodes():
+            # It computes while its arrays travel, on the threaded engine. Operators in a bulk wait and end together.
+            return {"MXNET_EXEC_BULK_EXEC_TRAIN": "0"}
+        return (
+            {} if self._workers.group2ctx else {"MXNET_ENGINE_TYPE": "NaiveEngine"}
+        )  # A quarter faster on small nets.
 
     def _may_span_nodes(self) -> bool:
         slots = [node.slots for node in self._nodes if node.slots]
         return self._most > max(slots, default=0) if self._most else len(slots) > 1
 
-    def _start(self, name: str, reserves: bool, node_id: str, kind: type, concurrency: int) -> Any:
+    def _start(self, name: str, kind: type, node_id: str, *, reserves: bool, **options: Any) -> Any:
         demand = self._workers.demand if reserves else {}
         strategy: Any = NodeAffinitySchedulingStrategy(node_id, soft=False)
         if self._group and reserves:
@@ -195,19 +227,23 @@ class RayFleet:
             strategy = PlacementGroupSchedulingStrategy(self._group, self._bundles[name][1])
         cpus = demand.pop("CPU", 0)
         gpus = demand.pop("GPU", 0)
-        options = {"num_cpus": 0 if self.leaves_cpus else cpus, "num_gpus": gpus, "resources": demand}
+        options |= {"num_cpus": 0 if self.leaves_cpus else cpus, "num_gpus": gpus, "resources": demand}
         remote: Any = ray.remote(kind)
-        self._actors[name] = remote.options(
-            **options, scheduling_strategy=strategy, max_concurrency=concurrency
-        ).remote()
-        return self._actors[name]
+        return remote.options(**options, scheduling_strategy=strategy).remote()
 
-    def kill(self, name: str) -> None:
+    def _forget(self, name: str) -> Any:
+        """Returns its actor, if it has one."""
         self._bundles.pop(name, None)
         self._roles.pop(name, None)
-        self._rank_nodes.pop(name, None)
-        if (actor := self._actors.pop(name, None)) is not None and self._connection.is_up:
+        self._worker_nodes.pop(name, None)
+        return self._actors.pop(name, None)
+
+    def kill(self, name: str) -> None:
+        if (actor := self._forget(name)) is not None and self._connection.is_up:
             ray.kill(actor)
+
+    def release(self, name: str) -> None:
+        self.kill(name)
 
     def failures(self) -> dict[str, str]:
         return {name: _ending(self._endings[name]) for name in self._actors if self._endings[name].done()}
@@ -266,49 +302,3 @@ def _ending(ending: "futures.Future[Any]") -> str:
         text = gist(error)
         return "Ray says: " + text[max(text.find("The actor is dead because"), 0) :][:600]
     return "it has exited"
-
-
-class ScriptFleet(RayFleet):
-    """The script is a descendant of the launcher, and so has its environment, its folder and its terminal."""
-
-    def __init__(self, workers: Workers, store: Store, rank_task: Callable[[bool], RankTask], hash_seed: int) -> None:
-        self._hosts: dict[str, subprocess.Popen[str]] = {}
-        super().__init__(workers, store, verbose=False, rank_task=rank_task, hash_seed=hash_seed)
-
-    def nodes(self) -> list[Node]:
-        self._check_connected()
-        return [Node(self.net.peer.node_id, 1, 1)]
-
-    def request(self, workers: int | None) -> None:
-        pass
-
-    def spawn(self, name: str, role: Role, node_id: str) -> None:
-        if role == "server":  # For a `dist` store or Horovod, in case the script uses one.
-            super().spawn(name, role, node_id)
-            return
-        assert self._rank_task
-        config = ActorConfig(name, role, self.net.peer, self._wire, self._rank_environment(role))
-        peer = msgspec.structs.replace(self.net.peer, name=name, port=0, local="")
-        # A notebook has replaced these streams, and would not show what goes to their descriptors.
-        relays_output = sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__
-        arguments = (config, self._rank_task(False), peer, ray_environment(), relays_output)
-        self._hosts[name] = start_python("raymx.cluster.rank_host", arguments, dict(os.environ))
-
-    def kill(self, name: str) -> None:
-        if host := self._hosts.pop(name, None):
-            host.kill()
-            host.wait()
-        else:
-            super().kill(name)
-
-    def failures(self) -> dict[str, str]:
-        ended = {
-            name: f"its host has exited with {code}" for name, each in self._hosts.items() if (code := each.poll())
-        }
-        return super().failures() | ended
-
-    def close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.callback(super().close)
-            for name in list(self._hosts):
-                self.kill(name)

@@ -3,13 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from raymx.coordinator.work import Attempt
+from raymx.plan.membership import patience_s
 from raymx.plan.slices import WINDOW, assign_slices, cut_batch, rebalance
 from raymx.runtime.members import Member
 from raymx.settings import Workers
-
-LEAST_PATIENCE_S = 5.0
-FIRST_PATIENCE_S = 30.0  # For a worker's first work of a kind.
-TIMES_USUAL = 10
 
 
 class SliceAssigner:
@@ -121,6 +118,5 @@ class Lateness:
         return [each for each in workers if each.name in owing and each.beat.busy_s > self._patience_s(attempt, each)]
 
     def _patience_s(self, attempt: Attempt, worker: Member) -> float:
-        """A worker's first pass also binds its executors and tunes its kernels."""
-        least_s = LEAST_PATIENCE_S if worker.name in self._have_answered[attempt.trains] else FIRST_PATIENCE_S
-        return max(least_s, TIMES_USUAL * self._longest_s.get(attempt.trains, 0))
+        is_first = worker.name not in self._have_answered[attempt.trains]
+        return patience_s(self._longest_s.get(attempt.trains, 0), is_first=is_first)

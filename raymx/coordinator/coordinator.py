@@ -53,12 +53,9 @@ class Coordinator:
         self.state = job.python_state  # The Python state that the last committed pass has left. See Train.
         self.dispatcher = Dispatcher(membership, assigner, job)
         self.recovery_log = RecoveryLog(membership, first)
-        handlers: dict[type, Callable[[Any, Packet], None]] = {
+        handlers: dict[type, Callable[[Any, Packet], None]] = self.recovery_log.handlers | {
             m.Report: self.dispatcher.on_answer,
             m.Ready: self.dispatcher.on_answer,
-            m.Snapped: self.recovery_log.on_snapped,
-            m.SnappedRows: self.recovery_log.on_snapped_rows,
-            m.WantStripe: self.recovery_log.on_want_stripe,
             m.Unreachable: membership.on_unreachable,
             m.Serving: self._on_serving,
             m.StripesHeld: self._on_serving,
@@ -69,6 +66,7 @@ class Coordinator:
         self._holders = Holders()  # The servers that hold the state, or are taking it up.
         self._previous_holders = Holders()  # The last that are known to have taken up all their stripes.
         self._held_step = 0  # The step that they are at. During a replay it is behind `step`.
+        self._is_fetching = False  # They may have yet to get their shards from the snapshot's keepers.
         self._answers = 0  # To this generation's Serve.
         self._replayed = 0
         membership.load(job.server, job.worker)
@@ -88,6 +86,7 @@ class Coordinator:
         self.membership.load(job.server, job.worker)
 
     def close(self) -> None:
+        self.recovery_log.blobs.keep_only(())
         self.membership.unload()
         self.membership.fleet.withdraw()
 
@@ -206,21 +205,29 @@ class Coordinator:
         return has_acted
 
     def _facts(self) -> Facts:
+        log = self.recovery_log
+        log.forget_lost()
+        is_short = self.waiter.is_short()
+        # While the run waits, its servers may go, so a snapshot counts only on the driver.
+        saved = log.on_driver if is_short else log.latest
         return Facts(
             is_intact=self.membership.is_intact,
             members_changed=self.membership.has_changed,
-            servers_changed=self.membership.servers != self._holders.servers,
+            servers_changed=self.membership.servers != self._holders.servers or self._is_fetching,
             has_work_under_way=self.dispatcher.is_busy,
             is_behind=self._held_step < self.step,
-            can_snapshot=self._can_snapshot,
-            is_short=self.waiter.is_short(),
+            can_snapshot=saved.step < (self.step if self._holds_last_commit else log.latest.step),
+            is_short=is_short,
             is_hopeless=self.membership.is_hopeless,
         )
 
     def _act(self, state: State, doing: str) -> None:
         match state:
+            case State.SNAPSHOTTING if self._holds_last_commit and not self.waiter.is_short():
+                self.recovery_log.request_for_move(self.step, self._holders)
+                self.waiter.until(lambda: self.recovery_log.latest.step == self.step, "a snapshot")
             case State.SNAPSHOTTING:
-                self._take_snapshot()
+                self._bring_snapshot()
             case State.WAITING:
                 self.membership.dismiss_leavers(staying=self._holders.servers)
                 self.waiter.for_members(self._gives_up)
@@ -241,20 +248,26 @@ class Coordinator:
             self.membership.servers, self.membership.store.replicas, snapshot
         )
         self._held_step = snapshot.step
+        self._is_fetching = bool(snapshot.peer_blobs)
         self._form_generation(snapshot)
+        self._is_fetching = False
+        if self.recovery_log.is_wanted:  # No replay would pass the snapshot's own step.
+            self.recovery_log.request_if_due(self._held_step, self._holders)
 
     def _form_generation(self, snapshot: Snapshot | None) -> None:
         """Tells the servers of a new generation, with their shares of the `snapshot`, and then the workers."""
         membership = self.membership
         generation = membership.form_generation(keeps_order=membership.settings.work_load_list not in (None, "auto"))
         self.dispatcher.forget_all()
+        self.recovery_log.abandon_peer_requests()
         self._answers = 0
         layout = self._job.server.layout
         count = len(generation.servers)
         shards = overlap.count_shards(layout, count, self._job.server.optimizer_spec.split)
-        previous_servers = (
-            [each for each in self._previous_holders.servers if membership.is_alive(each)] if layout.tables else []
-        )
+        if layout.tables:
+            previous_servers = list(filter(membership.is_alive, self._previous_holders.servers))
+        else:
+            previous_servers = list(self.recovery_log.blobs.by_keeper(snapshot.peer_blobs if snapshot else ()))
         self._send_serves(generation, shards, snapshot, previous_servers)
         membership.dismiss_leavers(staying=[*generation.servers, *previous_servers])
         # A server reads its workers' gradient buffers as it applies a commit, so they must wait until all have.
@@ -277,14 +290,23 @@ class Coordinator:
         servers = generation.servers
         holders = self._holders.places
         shards = cut_shards(self._job.server.layout, count, self._job.server.optimizer_spec.split)
-        tables = self._previous_holders.plans_for(self._holders, previous_servers, self.recovery_log.latest)
+        tables = self._previous_holders.plans_for(self._holders, previous_servers, self.recovery_log.on_driver)
         for place, server in enumerate(dict.fromkeys([*servers, *previous_servers])):
             held = [shard for at, shard in enumerate(shards) if place in holders[at % len(servers)]]
             holdings, arrays = snapshot.share_of(held) if snapshot else (None, [])
             threads = generation.threads_of(server, self.membership.settings.cpus)
             header = (generation.number, self._held_step, _peers(servers), count, threads, holdings)
-            serve = m.Serve(*header, holders=holders, tables=tables, previous_servers=_peers(previous_servers))
+            blobs = []
+            if snapshot and snapshot.peer_blobs:
+                blobs = [(self._source_for(server, extent).name, extent) for extent in arrays]
+                arrays = []
+            previous = _peers(previous_servers)
+            serve = m.Serve(*header, holders=holders, tables=tables, previous_servers=previous, blobs=blobs)
             self.membership.net.send(server.name, serve, arrays)
+
+    def _source_for(self, server: Member, extent: m.Extent) -> Member:
+        keepers = self.recovery_log.blobs.keepers_of(extent.name)
+        return max(keepers, key=lambda each: (each is server, each.node_id == server.node_id))
 
     def _on_serving(self, message: m.Serving | m.StripesHeld, packet: Packet) -> None:
         self._answers += message.generation == self.membership.generation.number
@@ -302,18 +324,29 @@ class Coordinator:
     # Snapshots.
 
     @property
-    def _can_snapshot(self) -> bool:
-        is_held = self._held_step == self.step and all(self._holders.living(self.membership.is_alive))
-        return bool(self._holders.servers) and is_held and self.recovery_log.latest.step < self.step
+    def _holds_last_commit(self) -> bool:
+        """Whether living servers have all the state after it."""
+        is_current = self._held_step == self.step and not self._is_fetching
+        return is_current and bool(self._holders.servers) and all(self._holders.living(self.membership.is_alive))
 
-    def _take_snapshot(self) -> None:
-        self.recovery_log.request(self.step, self._holders)
-        self.waiter.until(lambda: self.recovery_log.latest.step == self.step, "a snapshot")
+    def _bring_snapshot(self) -> None:
+        """Gets the driver the newest state that there is: the servers' own, or else the snapshot that they keep."""
+        log = self.recovery_log
+        log.forget_lost()
+        step = self.step if self._holds_last_commit else log.latest.step
+        if log.on_driver.step == step:
+            return
+        if self._holds_last_commit:
+            log.request_for_driver(step, self._holders)
+            self.waiter.until(lambda: log.on_driver.step == step, "a snapshot")
+        else:
+            log.fetch_latest()
+            self.waiter.until(lambda: not log.blobs.is_fetching, "a snapshot")
 
     def request_snapshot(self, receiver: Callable[[Snapshot], None]) -> None:
         """Has the state after this step given to `receiver`, in the course of some later wait."""
         self.recovery_log.want(self.step, receiver)
-        if self._can_snapshot:
+        if self._holds_last_commit and self.recovery_log.is_wanted:
             self.recovery_log.request_if_due(self.step, self._holders)
 
     def await_snapshots(self) -> None:
@@ -323,13 +356,13 @@ class Coordinator:
 
     def snapshot(self) -> Snapshot:
         """The state after the last commit. For a callback of a Waiting event, the newest that the driver has."""
-        while self.recovery_log.latest.step < self.step and not self.waiter.is_reporting:
-            if self._can_snapshot:
+        while self.recovery_log.on_driver.step < self.step and not self.waiter.is_reporting:
+            if self._holds_last_commit:
                 with contextlib.suppress(Disrupted):
-                    self._take_snapshot()
+                    self._bring_snapshot()
             else:
                 self.despite_failures(lambda: None, f"step {self.step}")
-        return self.recovery_log.latest
+        return self.recovery_log.on_driver
 
     def state_after(self, step: int) -> bytes:
         """The Python state that goes with a snapshot."""
@@ -338,7 +371,6 @@ class Coordinator:
     def salvage(self) -> Snapshot:
         """The newest state that can be had without replaying or waiting for members."""
         for _ in range(3):
-            if self._can_snapshot:
-                with contextlib.suppress(Exception):
-                    self._take_snapshot()
-        return self.recovery_log.latest
+            with contextlib.suppress(Exception):
+                self._bring_snapshot()
+        return self.recovery_log.on_driver

@@ -170,20 +170,26 @@ class Attempt:
         spans = {name: {"data": each.data_s, "compute": each.compute_s} for name, each in self.reports.items()}
         return spans | {name: {"update": packet.message.busy_s} for name, packet in self.readies.items()}
 
-    def phases(self, seconds: float) -> dict[str, float]:
-        """Where the average worker's time went. "waiting" is for the slowest worker, and "wire" is all the rest."""
+    def phases(self, seconds: float, callbacks_s: float) -> dict[str, float]:
+        """Where the average worker's time went. "waiting" is for the slowest worker, and "wire" is all the rest.
+
+        Callbacks run while the workers compute, so only the time by which they take longer counts.
+        """
         loading = [report.data_s for report in self._in_order]
         computing = [report.compute_s for report in self._in_order]
         data = sum(loading) / len(loading)
         compute = sum(computing) / len(computing)
         slowest = max(map(operator.add, loading, computing))
         update = max([packet.message.busy_s for packet in self.readies.values()])
+        rest = max(0.0, seconds - slowest - update)
+        callbacks = min(rest, max(0.0, callbacks_s - slowest - update))
         return {
             "data": data,
             "compute": compute,
             "waiting": max(0.0, slowest - data - compute),
-            "wire": max(0.0, seconds - slowest - update),
+            "wire": rest - callbacks,
             "update": update,
+            "callbacks": callbacks,
         }
 
 

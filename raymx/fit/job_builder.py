@@ -146,7 +146,7 @@ def first_state(
 
 
 def resumed_state(layout: Layout, row_states: Mapping[int, RowState], saved: Snapshot) -> Snapshot:
-    return _arranged(saved, saved.arrays, layout, row_states)
+    return _arranged(saved, {key: saved.slots(key) for key in (*saved.arrays, *saved.tables)}, layout, row_states)
 
 
 def _arranged(

@@ -40,6 +40,7 @@ class Loop:
     follow_changes: Callable[[], bool]  # Hands out what callbacks have changed. Returns whether there was anything.
     take_state: Callable[[bytes], None]
     check_figures: Callable[[list[str]], None]
+    settings: dict[str, Any]  # For FitStarted.
     is_async: bool
     is_gluon: bool
 
@@ -48,6 +49,7 @@ class Loop:
         self._next: Work | None = None
         self._skipped = 0
         self._clock = 0.0
+        self._callbacks_s = 0.0  # The EventBus's, when `_clock` was read.
         self._learning_rate = self.state.schedule.learning_rate
         self._profiled = {step for each in self.request.callbacks for step in offered(each, "profile_steps") or ()}
 
@@ -60,14 +62,16 @@ class Loop:
         position = self.state.position
         coordinator = self.coordinator
         try:
-            generation = coordinator.despite_failures(lambda: coordinator.membership.generation, "starting up")
-            started = {"epoch": position.epoch, "nbatch": position.nbatch, "num_epoch": self.request.num_epoch}
-            sizes: dict[str, Any] = {
-                "steps_per_epoch": self.batches.per_epoch,
-                "workers": len(generation.workers),
-                "servers": len(generation.servers),
-            }
-            self.event_bus.emit(events.FitStarted(step=coordinator.step, **started, **sizes))
+            coordinator.despite_failures(lambda: None, "starting up")
+            started = coordinator.membership.start_event(
+                coordinator.step,
+                epoch=position.epoch,
+                nbatch=position.nbatch,
+                num_epoch=self.request.num_epoch,
+                steps_per_epoch=self.batches.per_epoch,
+                settings=self.settings,
+            )
+            self.event_bus.emit(started)
             while position.epoch < self.request.num_epoch and not self.is_stopping:
                 self._train_epoch()
                 if self._next is None and not coordinator.pending and not self.interrupts.received:
@@ -82,6 +86,7 @@ class Loop:
     def _train_epoch(self) -> None:
         coordinator = self.coordinator
         self._clock = time.perf_counter()
+        self._callbacks_s = self.event_bus.callbacks_s
         self._works = self.interrupts.until_received(self.batches.rest_of_epoch(self.state.position))
         self._next = next(self._works, None)
         self._submit()
@@ -165,6 +170,8 @@ class Loop:
         step = self.coordinator.step
         seconds = time.perf_counter() - self._clock
         self._clock += seconds
+        callbacks_s = self.event_bus.callbacks_s - self._callbacks_s
+        self._callbacks_s += callbacks_s
         position = self.state.position
         nbatch = position.nbatch - 1
         staleness = step - 1 - attempt.step
@@ -180,7 +187,7 @@ class Loop:
             workers=len(self.coordinator.membership.generation.workers),
             learning_rate=self._learning_rate,
             seconds=seconds,
-            phases=attempt.phases(seconds),
+            phases=attempt.phases(seconds, callbacks_s),
             spans=attempt.timings(),
             staleness=staleness,
             metrics=self.state.accumulator.step_figures() if is_heard and attempt.is_finite else {},
@@ -242,7 +249,7 @@ class Loop:
         self.batches.note_epoch(position)
         self.state.accumulator.clear()
         if self.saver:
-            self.saver.save()
+            self.saver.note_epoch()
 
     def _until_interrupted(self, works: Iterator[Work]) -> Iterator[Work]:
         yield from self.interrupts.until_received(works)

@@ -3,26 +3,25 @@
 import contextlib
 import dataclasses
 import math
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from raymx import events
+from raymx.checkpoint import writer
 from raymx.checkpoint.format import Contents, array_from_json
 from raymx.checkpoint.storage import Storage
-from raymx.checkpoint.writer import Writer
+from raymx.checkpoint.writer import Pace, Writer
 from raymx.coordinator.coordinator import Coordinator
+from raymx.coordinator.work import Job
 from raymx.errors import CheckpointError
 from raymx.fit.job_builder import JobBuilder
 from raymx.fit.position import Position
 from raymx.fit.request import offered
 from raymx.metrics.accumulator import MetricAccumulator
 from raymx.optim.schedule import Schedule
+from raymx.runtime.stages import Stage
 from raymx.state import nesting
 from raymx.state.snapshot import Snapshot
-
-LEAST_AUTO_INTERVAL_S = 30.0
-_AUTO_SHARE_OF_TIME = 0.02
 
 
 @dataclasses.dataclass
@@ -93,7 +92,7 @@ def _state_of(callback: Any) -> dict[str, Any]:
 
 
 class Saver:
-    """Decides when a Trainer's checkpoint is due, and hands it to the writer."""
+    """Takes a Trainer's checkpoints between two steps, and hands them to the writer."""
 
     def __init__(
         self,
@@ -101,37 +100,36 @@ class Saver:
         contents: Callable[[], Contents],
         coordinator: Coordinator,
         state: DriverState,
+        stage: Stage | None,
         emit: Callable[[events.Event], None],
     ) -> None:
         assert storage.archive
         self._storage = storage
         self._coordinator = coordinator
         self._state = state
+        self._stage = stage
         self._describe_contents = contents
         self._contents = contents()
         add = storage.archive.add
-        self._writer = Writer(storage, lambda snapshot, run: add(self._contents, snapshot, run), emit)
-        self._saved_at = time.monotonic()
+        every_s = storage.settings.every_s
+        pace = writer.AUTO_PACE if isinstance(every_s, str) else Pace(every_s or math.inf)
+        self._writer = Writer(storage, lambda snapshot, run: add(self._contents, snapshot, run), emit, pace)
         self._saved_place = self._place()
         self._submitted_step = coordinator.step
         self._owed = False
-        self._at_snapshots: dict[int, dict[str, Any]] = {}  # By step, the driver's half of the recovery snapshots.
+        # By step, the driver's half of the recovery snapshots, with the job that it goes with.
+        self._at_snapshots: dict[int, tuple[dict[str, Any], Job]] = {}
 
     def _place(self) -> tuple[int, int]:
         return self._state.position.steps, self._state.position.epoch
 
-    @property
-    def _interval_s(self) -> float:
-        every_s = self._storage.settings.every_s
-        if isinstance(every_s, str):
-            return max(LEAST_AUTO_INTERVAL_S, self._writer.cost_s / _AUTO_SHARE_OF_TIME)
-        return every_s or math.inf
-
     def note_step(self) -> None:
         every_steps = self._storage.settings.every_steps
         self._owed |= bool(every_steps and self._state.position.steps % every_steps == 0)
-        self._owed |= time.monotonic() - self._saved_at >= self._interval_s and not self._writer.is_busy
+        self._owed |= self._writer.is_due
         self._keep_up_with_snapshots()
+        if self._stage:
+            self._offer_to(self._stage)
         self._writer.report()
 
     def _keep_up_with_snapshots(self) -> None:
@@ -139,10 +137,38 @@ class Saver:
         step = coordinator.step
         if not coordinator.recovery_log.covers(step) or any(each.number < step for each in coordinator.pending):
             return  # The second: async steps were committed out of order.
-        latest = coordinator.recovery_log.latest.step
-        self._at_snapshots = {at: run for at, run in self._at_snapshots.items() if at >= latest}
+        self._at_snapshots = {at: run for at, run in self._at_snapshots.items() if coordinator.recovery_log.covers(at)}
         with contextlib.suppress(Exception):  # A callback may have no state to give yet.
-            self._at_snapshots[step] = self._state.save(coordinator.assigner.sizes)
+            self._at_snapshots[step] = (self._state.save(coordinator.assigner.sizes), coordinator.dispatcher.job)
+
+    def _half_for(self, snapshot: Snapshot) -> dict[str, Any] | None:
+        """A callback that changes the job changes the snapshot too."""
+        run, job = self._at_snapshots.get(snapshot.step, (None, None))
+        return run if job is self._coordinator.dispatcher.job else None
+
+    def _offer_to(self, stage: Stage) -> None:
+        log = self._coordinator.recovery_log
+        if stage.wants_snapshot(self._coordinator.step):
+            log.hurry()
+        if run := self._half_for(log.latest):
+            stage.offer(log.latest, lambda: self._describe(run), log.blobs)
+
+    def _describe(self, run: Mapping[str, Any]) -> dict[str, Any]:
+        """As much of a checkpoint's manifest as a resume compares."""
+        tensors = self._state.builder.program.layout.tensors
+        listed = [{"name": each.name, "value": {"shape": each.shape, "dtype": each.dtype}} for each in tensors]
+        return {"run": run, "tensors": listed}
+
+    def end_stage(self) -> None:
+        if self._stage:
+            run = self._state.save(self._coordinator.assigner.sizes)
+            self._stage.end(self._coordinator.recovery_log.on_driver, self._describe(run))
+
+    def note_epoch(self) -> None:
+        """Nobody reads a submitted run's automatic checkpoints, but an iterator may need that of its epoch's start."""
+        is_automatic = self._stage is not None and self._stage.has_automatic_folder
+        if not is_automatic or self._state.position.data_pass is not None or self._writer.is_due:
+            self.save()
 
     @property
     def is_due(self) -> bool:
@@ -155,7 +181,7 @@ class Saver:
             return
         self._coordinator.await_snapshots()
         self._writer.wait(self._coordinator.step)
-        self._saved_at = time.monotonic()
+        self._writer.begin_interval()
         self._saved_place = self._place()
         if self._state.changed:
             self._contents = self._describe_contents()
@@ -165,9 +191,9 @@ class Saver:
 
     def save_last_snapshot(self) -> None:
         """For a run whose servers are gone for good, as after SIGTERM to every process."""
-        snapshot = self._coordinator.recovery_log.latest
-        if snapshot.step > self._submitted_step and snapshot.step in self._at_snapshots:
-            self._submit(snapshot, self._at_snapshots[snapshot.step])
+        snapshot = self._coordinator.recovery_log.on_driver
+        if snapshot.step > self._submitted_step and (run := self._half_for(snapshot)):
+            self._submit(snapshot, run)
 
     def _submit(self, snapshot: Snapshot, run: Mapping[str, Any]) -> None:
         self._submitted_step = snapshot.step

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import signal
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from raymx.data import identity
 from raymx.data.feeds import Feed
 from raymx.data.source import Schema, classes_of
 from raymx.data.streams import Stream
-from raymx.errors import ClusterError, InputError
+from raymx.errors import ClusterError, InputError, cause_of
 from raymx.fit import setup
 from raymx.fit.evaluation import Evaluation
 from raymx.fit.job_builder import JobBuilder, resumed_state
@@ -32,12 +33,15 @@ from raymx.model import Model
 from raymx.network.program import Program
 from raymx.network.tables import made_up_values
 from raymx.report import progress
+from raymx.runtime import submitted
 from raymx.runtime.signals import Interrupts
+from raymx.runtime.stages import Stage
 from raymx.runtime.waiter import Abandoned
 from raymx.shipping import digests
 from raymx.splitting.checks import is_mean
 from raymx.state.snapshot import Snapshot
 from raymx.tables.scratch import ScratchError
+from raymx.variables import results
 
 
 class _Validation(NamedTuple):
@@ -51,8 +55,9 @@ class _Validation(NamedTuple):
 class Training:
     """One call of `fit`. Building one checks its input. Nothing starts until `run`."""
 
-    def __init__(self, trainer_state: TrainerState, request: FitRequest) -> None:
+    def __init__(self, trainer_state: TrainerState, request: FitRequest, stage: Stage | None) -> None:
         self._state = trainer_state
+        self._stage = stage
         self._request = request
         self.interrupts = Interrupts()
         self.coordinator: Coordinator | None = None
@@ -68,11 +73,11 @@ class Training:
         self._is_validation_outdated = False
         setup.check_fit(self.program, self.feed, self.eval_feed, request, trainer_state.workers)
         accumulator = MetricAccumulator(request.eval_metric, self.program, is_training=True)
-        self._checkpoints = trainer_state.checkpoints
+        self._checkpoints = stage.checkpoints(trainer_state.checkpoints) if stage else trainer_state.checkpoints
         self._use_figures(
             {"train-": accumulator} | ({"val-": self._validation.accumulator} if self._validation else {})
         )
-        settings = self._describe() if trainer_state.checkpoints else {}
+        settings = self._describe() if self._checkpoints else {}
         parts = (accumulator, request.callbacks, settings, self._builder, trainer_state.changed)
         self.driver = DriverState(Position(request.begin_epoch), trainer_state.schedule, *parts)
 
@@ -140,7 +145,7 @@ class Training:
 
     def for_scoring(self, feed: Feed) -> tuple[Program, list[Any]]:
         """The program that scores these data. Any weights will do to make it: the workers use their own."""
-        state = self.coordinator.recovery_log.latest if self.coordinator else self._first
+        state = self.coordinator.recovery_log.on_driver if self.coordinator else self._first
         values = {
             tensor.name: made_up_values(tensor) if tensor.is_table else state.value(key)
             for key, tensor in enumerate(self.program.layout.tensors)
@@ -224,7 +229,8 @@ class Training:
             if storage:
                 stack.callback(lambda: storage.close(waits=not self.interrupts.is_hard))
                 self._open_storage(storage)
-            if self.driver.position.epoch >= self._request.num_epoch:
+            has_ended = self._stage is not None and self._stage.ended_at == self._first.step
+            if self.driver.position.epoch >= self._request.num_epoch or has_ended:
                 self._keep(self._first)
                 return
             self._find_out_if_loss_is_mean()
@@ -232,6 +238,9 @@ class Training:
             job = self._builder.job(self.driver.accumulator.meter)
             coordinator = start(job, self._first, lambda: event_bus.wants_stop or bool(self.interrupts.received))
             stack.callback(coordinator.close)
+            stack.enter_context(
+                submitted.following(coordinator.membership, lambda: coordinator.step, self._state.resize)
+            )
             self._train(stack, coordinator, storage)
 
     def _find_out_if_loss_is_mean(self) -> None:
@@ -248,11 +257,12 @@ class Training:
     def _open_storage(self, storage: Storage) -> None:
         read = partial(migrate.read, maps=bool(self.program.layout.tables))
         found = storage.open(read)
+        found = self._stage.newer_than(found) if self._stage else found
         assert storage.archive and storage.journal
         self._state.event_bus.add_listener(storage.journal, is_first=True)
         storage.tell_of_damage(self._state.event_bus.emit)
         while found:
-            path = storage.archive.folder.show(found.name)
+            path = storage.show(found)
             notes = self._check_resumable(path, found)
             if self._can_data_follow(path, Position.of(found.manifest["run"]), notes):
                 self._resume(path, found.manifest["run"], found.snapshot, notes)
@@ -363,7 +373,7 @@ class Training:
         batches.share(stack, coordinator)
         saver = None
         if storage:
-            saver = Saver(storage, self._contents, coordinator, self.driver, trainer_state.event_bus.emit)
+            saver = Saver(storage, self._contents, coordinator, self.driver, self._stage, trainer_state.event_bus.emit)
             stack.callback(saver.close)
         if trainer_state.verbose and progress.is_terminal():
             bar = stack.enter_context(contextlib.closing(progress.ProgressBar(self.driver.accumulator.totals)))
@@ -385,10 +395,22 @@ class Training:
             follow_changes=self._follow_changes,
             take_state=self._take_python_state,
             check_figures=self._check_figures,
+            settings=self._shown_settings(),
             is_async=trainer_state.store.mode == "async",
             is_gluon=self.program.is_gluon,
         )
         self._see_through(loop, coordinator, saver)
+
+    def _shown_settings(self) -> dict[str, Any]:
+        state = self._state
+        request = self._request
+        shown = {"optimizer": type(state.schedule.optimizer).__name__.lower(), **state.schedule.settings}
+        shown |= {"batch_size": int(self.feed.sample().batch_size), "num_epoch": request.num_epoch, "seed": state.seed}
+        shown |= {"clip_global_norm": request.clip_global_norm, "workers": state.workers.count}
+        shown |= {"device": state.workers.device, "mode": state.store.mode, "replicas": state.store.replicas}
+        if self._checkpoints and self._checkpoints.best:
+            shown |= {"best": self._checkpoints.best, "best_mode": self._checkpoints.mode}
+        return {name: value for name, value in shown.items() if value is not None}
 
     def _contents(self) -> format.Contents:
         return setup.contents_of(self._state.model, self.program, self.feed.schema)
@@ -398,25 +420,38 @@ class Training:
         emit = self._state.event_bus.emit
         try:
             self._run_loop(loop, coordinator, saver)
-        except BaseException:
+        except BaseException as error:
             is_hard = self.interrupts.is_hard
             try:
-                self._keep(coordinator.recovery_log.latest if is_hard else coordinator.salvage())
+                self._keep(coordinator.recovery_log.on_driver if is_hard else coordinator.salvage())
             finally:
                 with contextlib.suppress(Exception):
                     if saver and not is_hard:
                         saver.flush()
-                    emit(events.FitEnded(step=coordinator.step, reason="interrupted" if is_hard else "failed"))
+                    reason = "interrupted" if is_hard else "failed"
+                    emit(events.FitEnded(step=coordinator.step, reason=reason, cause=cause_of(error)))
             raise
         try:
-            self._keep(coordinator.recovery_log.latest)
+            self._keep(coordinator.recovery_log.on_driver)
         finally:  # The Model's copy of a table may not fit where the checkpoint does.
             if saver:
                 saver.flush()
-        is_finished = self.driver.position.epoch >= self._request.num_epoch
-        reason = "interrupted" if self.interrupts.received else "finished" if is_finished else "stopped"
-        emit(events.FitEnded(step=coordinator.step, reason=reason))
+        if self.interrupts.received:
+            ending = {"reason": "interrupted", "cause": f"it got {signal.Signals(self.interrupts.received).name}"}
+        elif self.driver.position.epoch >= self._request.num_epoch:
+            ending = {"reason": "finished"}
+        else:
+            ending = {"reason": "stopped", "cause": self._state.event_bus.stop_cause}
+        if saver and not self.interrupts.received and coordinator.recovery_log.on_driver.step == coordinator.step:
+            saver.end_stage()
+            self._note_result()
+        emit(events.FitEnded(step=coordinator.step, reason=ending["reason"], cause=ending.get("cause", "")))
         self.interrupts.raise_received()
+
+    def _note_result(self) -> None:
+        """For `raymx check`, since the script may keep its Model in no variable."""
+        if self._stage and (run := submitted.current()) and run.orders.results:
+            results.write(run.orders.results, f"fit {run.stages}", {"model": self._state.model})
 
     def _run_loop(self, loop: Loop, coordinator: Coordinator, saver: Saver | None) -> None:
         try:
@@ -427,6 +462,7 @@ class Training:
                 saver.save_last_snapshot()
             raise
         except (Abandoned, ClusterError) as error:
+            coordinator.salvage()
             if saver:
                 saver.save_last_snapshot()
             if isinstance(error, ClusterError) and not self.interrupts.received:  # The signal may have ended Ray too.

@@ -124,8 +124,15 @@ class Client:
         return number
 
     def barrier(self, arrays: Sequence[np.ndarray] = ()) -> "Future[Packet]":
+        """Is answered when all ranks are there. The others get rank 0's arrays."""
         self.tick()
-        return self.call(m.COORDINATOR, m.Barrier, arrays)
+        begin = self.begun.result()
+        call = m.Collective("barrier", {}, [])
+
+        def request(ticket: int) -> m.Contribute:
+            return m.Contribute(ticket, 0, "barrier", "a barrier", list(range(begin.size)), begin.rank, call)
+
+        return self.call(begin.servers[0].name, request, arrays)
 
     def add_group(self, group: Group) -> None:
         self.groups = self.groups | {group.spec.number: group}  # A new dict, since other threads iterate over it.

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from raymx import protocol as m
-from raymx.coordinator.assigner import FIRST_PATIENCE_S, LEAST_PATIENCE_S, TIMES_USUAL, SliceAssigner
+from raymx.coordinator.assigner import SliceAssigner
 from raymx.errors import RaymxError
 from raymx.one_device.buffers import in_messages, piece_in
 from raymx.one_device.relay import Summands
 from raymx.one_device.weights import SharedWeights
+from raymx.plan.membership import patience_s
 from raymx.protocol import one_device as p
 from raymx.runtime.members import Member
 from raymx.runtime.membership import Membership
@@ -41,7 +42,7 @@ class Members:
         self._have_answered: set[str] = set()  # A worker's first pass may take long.
         self._answers: dict[str, Packet] = {}
         self._shown: set[tuple[str, int]] = set()  # Workers, with the weights whose memory they have got from us.
-        self._patience_s = 0.0
+        self._is_new_work = False
         self._began_s = 0.0  # Like the next, on the clock of time spent listening.
         self._all_busy_s = 0.0
         self._assigned: list[Member] = []
@@ -170,7 +171,7 @@ class Members:
     def await_answers(self, what: str, *, is_new: bool, and_until: Callable[[], object] = lambda: True) -> list[Any]:
         """The results of each worker, in their order. Work that `is_new` may have to import the script's modules."""
         self._assigned = [each for each in self.workers if each.name in self._owing]
-        self._patience_s = FIRST_PATIENCE_S if is_new else LEAST_PATIENCE_S
+        self._is_new_work = is_new
         self._began_s = self._net.listened_s
         self._all_busy_s = 0.0
         try:
@@ -197,7 +198,7 @@ class Members:
         if len(busy) == len(self._assigned):
             self._all_busy_s = self._net.listened_s - self._began_s
         for worker in busy:
-            patience_s = self._patience_s if worker.name in self._have_answered else FIRST_PATIENCE_S
-            if worker.beat.busy_s > max(patience_s, TIMES_USUAL * self._all_busy_s):
+            is_first = self._is_new_work or worker.name not in self._have_answered
+            if worker.beat.busy_s > patience_s(self._all_busy_s, is_first=is_first):
                 where = f"{worker.beat.busy_s:.0f} s at {worker.beat.where}"
                 self.membership.declare_failed(worker, f"it hung for {where}, so the others do its work")

@@ -22,6 +22,7 @@ from raymx.one_device.program import Modes, arrays_in
 from raymx.one_device.router import Cut, Router
 from raymx.optim import operators
 from raymx.runtime.membership import Membership
+from raymx.settings import Workers
 
 
 class _ThreadState(threading.local):
@@ -130,6 +131,9 @@ class OneDeviceRun:
     def state(self) -> tuple[int, list[float]]:
         """What a snapshot keeps: the step, and the slices."""
         return self.step, list(self._members.assigner.sizes)
+
+    def note_resize(self, settings: Workers) -> None:
+        self._members.assigner.resize(settings)
 
     def resume(self, step: int, slices: Sequence[float]) -> None:
         self.step = step
@@ -255,11 +259,7 @@ class OneDeviceRun:
     def _tell_of_start(self) -> None:
         if not self._has_started:
             self._has_started = True
-            generation = self._members.membership.generation
-            counts = {"workers": len(generation.workers), "servers": len(generation.servers)}
-            self._emit(
-                events.FitStarted(step=self.step, epoch=0, nbatch=0, num_epoch=0, steps_per_epoch=None, **counts)
-            )
+            self._emit(self._members.membership.start_event(self.step))
 
     def _count_rows(self, verdict: Cut | Stay, inputs: Sequence[Any]) -> None:
         """Those of the step's first call."""

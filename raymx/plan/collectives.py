@@ -72,8 +72,8 @@ def results(calls: Mapping[int, Collective], arrays: Mapping[int, Arrays]) -> di
             return dict.fromkeys(members, ()) | {members[0]: by_tensor[0]}
         case "scatter":
             return {member: [array] for member, array in zip(members, arrays[members[0]])}
-        case "broadcast" | "broadcast_object":
-            root = call.settings["root_rank"]
+        case "broadcast" | "broadcast_object" | "barrier":
+            root = call.settings.get("root_rank", members[0])
             return {member: () if member == root else arrays[root] for member in members}
         case "alltoall":
             pieces = [np.split(tensor, np.cumsum(splits)[:-1]) for tensor, splits in zip(*by_tensor)]

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Role = Literal["worker", "server"]
+RESIZED = "the run was resized"
 SLOWEST_START_S = 60.0
+LEAST_PATIENCE_S = 5.0
+FIRST_PATIENCE_S = 30.0
 _SLOWEST_LOAD_S = 30.0  # Loading libraries can hold the GIL, and with it the heartbeat.
 
 
@@ -19,6 +22,7 @@ class Node:
     free: int  # Of those, how many nobody uses. Ray's figure lags, so it is only a preference.
     draining: bool = False
     suspect: bool = False  # All our members there were lost, and Ray may not know yet that it is dead.
+    names: tuple[str, ...] = ()  # Its address and its host name.
 
 
 class PlacedMember(NamedTuple):
@@ -28,6 +32,7 @@ class PlacedMember(NamedTuple):
     role: Role
     node_id: str
     started: bool
+    queued: bool = False
 
 
 @dataclass
@@ -80,7 +85,7 @@ def _staff_workers(
 ) -> Counter[str]:
     members = sorted(members, key=lambda member: not member.started)
     for member in members[len(members) if most is None else most :]:
-        plan.retire[member.name] = "the run was resized"
+        plan.retire[member.name] = RESIZED
     members = members[:most]
     placed = Counter(member.node_id for member in members)
     free = {node.id: node.free for node in nodes.values()}
@@ -102,8 +107,11 @@ def _staff_workers(
     while (most is None or placed.total() < most) and (node := best()):
         start(node)
     for member in members:
-        if not member.started and nodes[member.node_id].suspect and (node := best()) and not node.suspect:
-            plan.retire[member.name] = "its node seems dead"
+        is_on_suspect = nodes[member.node_id].suspect
+        if member.started or not (is_on_suspect or member.queued) or not (node := best()) or node.suspect:
+            continue
+        if is_on_suspect or (free[node.id] > 0 and node.id != member.node_id):
+            plan.retire[member.name] = "its node seems dead" if is_on_suspect else "another node has room for it"
             placed[member.node_id] -= 1
             start(node)
     return placed
@@ -170,6 +178,11 @@ def cause_of_death(
     if loaded and step_timeout_s is not None and busy_s > step_timeout_s:
         return f"stuck for {busy_s:.1f} s (step_timeout_s={step_timeout_s:g})" + f", at {where}" * bool(where)
     return None
+
+
+def patience_s(usual_s: float, *, is_first: bool) -> float:
+    """How long a worker may be busy before it counts as hung. Its first work of a kind also binds and tunes."""
+    return max(FIRST_PATIENCE_S if is_first else LEAST_PATIENCE_S, 10 * usual_s)
 
 
 def explain_death(reason: str, last_words: str) -> str:

@@ -6,6 +6,7 @@ a new attempt has a new ticket. In a script's rounds, it is the round's number, 
 *group* is a set of tensors in one flat buffer. A Trainer's model is group 0, and a script's groups count from 1.
 """
 
+from raymx.protocol.blobs import *
 from raymx.protocol.members import *
 from raymx.protocol.ranks import *
 from raymx.protocol.resumable import *

@@ -25,6 +25,7 @@ class RankOptions(msgspec.Struct, frozen=True, array_like=True):
     has_checkpoint: bool = False  # Then Ctrl-C is the launcher's to handle.
     allows_changes: bool = False  # What the loops have not changed stays as the set-up makes it.
     one_device: bytes = b""  # For a one-device script, its pickled OneDeviceSettings.
+    results: str = ""  # For `raymx check`, the folder that gets the digests of the script's variables.
 
 
 class Begin(Message, frozen=True):

@@ -101,6 +101,7 @@ class Blobs(Message, frozen=True):
 
     ticket: int
     names: list[str]
+    keepers: list[str] = []  # The servers to send them to, in place of the launcher.
 
 
 class Fingerprint(Message, frozen=True):

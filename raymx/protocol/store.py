@@ -66,10 +66,6 @@ class Command(Request, frozen=True):
     body: str
 
 
-class Barrier(Request, frozen=True):
-    """Rank to launcher: answer when all ranks are here, with the arrays that rank 0 has sent."""
-
-
 class TensorForm(msgspec.Struct, frozen=True, array_like=True):
     """The dtype and shape of one tensor of a collective."""
 

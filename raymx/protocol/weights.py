@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from raymx.protocol.blobs import Extent
 from raymx.protocol.members import Message, Peer
 
 Key = int | str  # Of a script's store.
@@ -83,7 +84,8 @@ class Serve(Message, frozen=True):
     spec: GroupSpec | None = None
     holders: list[list[int]] = []  # By server, the places of itself and its replica. A script's groups have none.
     tables: dict[int, TablePlan] = {}  # By key.
-    previous_servers: list[Peer] = []  # The servers that held the tables before.
+    previous_servers: list[Peer] = []  # The servers that the tables or the snapshot's blobs are fetched from.
+    blobs: list[tuple[str, Extent]] = []  # In place of the arrays: whom to fetch each from, and which part of a blob.
 
 
 class Serving(Message, frozen=True):
@@ -147,10 +149,11 @@ class Snap(Message, frozen=True):
     group: int = 0
     places: list[int] | None = None  # Of the servers that own them. None: your own.
     since: int = 0
+    keepers: list[list[str]] = []  # For each of the places, the servers that are to keep its copy. Empty: send it.
 
 
 class Snapped(Message, frozen=True):
-    """Server to whoever asked: the copy of what the server at `place` owns."""
+    """Server to whoever asked: the copy of what the server at `place` owns. With keepers, they get the arrays."""
 
     ticket: int
     holdings: Holdings

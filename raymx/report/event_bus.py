@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -37,6 +38,8 @@ class EventBus:
         self._listeners: list[Callable[[events.Event], Any]] = []
         self.events: list[events.Event] = []  # All but the steps, whose number has no bound.
         self.wants_stop = False
+        self.stop_cause = ""
+        self.callbacks_s = 0.0  # The time that they have taken, in all.
         self.calls = 0  # Counts the times that callbacks have run.
         self._notices: list[str] = []
         self._verbose = verbose
@@ -47,9 +50,11 @@ class EventBus:
     def begin_fit(self) -> None:
         self.events = []
         self.wants_stop = False
+        self.stop_cause = ""
 
-    def stop(self) -> None:
+    def stop(self, cause: str = "stop() was called") -> None:
         self.wants_stop = True
+        self.stop_cause = self.stop_cause or cause
 
     @contextlib.contextmanager
     def listening(self, callbacks: Iterable[Callable[[events.Event], Any]]) -> Iterator[None]:
@@ -91,8 +96,16 @@ class EventBus:
     def call(self, callbacks: Iterable[Callable[..., Any]], *arguments: Any) -> None:
         """One that returns False stops training; the others are still called."""
         self.calls += 1
+        began = time.perf_counter()
         with self._around_callbacks():
             for callback in callbacks:
                 answer = callback(*arguments)
                 if answer is False or answer is np.False_:
-                    self.wants_stop = True
+                    self.stop(_why_it_stops(callback))
+        self.callbacks_s += time.perf_counter() - began
+
+
+def _why_it_stops(callback: Callable[..., Any]) -> str:
+    cause = getattr(callback, "stop_cause", None)
+    name = getattr(callback, "__name__", type(callback).__name__)
+    return cause if isinstance(cause, str) else f"the callback {name} returned False"

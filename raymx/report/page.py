@@ -12,12 +12,13 @@ from raymx.checkpoint.archive import JOURNAL, storage_errors
 from raymx.checkpoint.folder import Folder
 from raymx.checkpoint.journal import read_journal
 from raymx.errors import InputError
+from raymx.events import higher_is_better
 
 Point = tuple[float, float]
-COLOURS = ["#2563eb", "#d97706", "#059669", "#7c3aed", "#64748b"]
+COLOURS = ["#2563eb", "#d97706", "#059669", "#7c3aed", "#64748b", "#db2777"]
 _MOST_DOTS = 40
 Record = dict[str, Any]
-_PHASES = ("compute", "data", "waiting", "wire", "update", "script")
+_PHASES = ("compute", "data", "waiting", "wire", "update", "callbacks", "script")
 _NOTABLE = {
     "Notice",
     "MemberLost",
@@ -168,12 +169,19 @@ def render(name: str, records: list[Record]) -> str:
     count = "" if is_script else f"{len(epochs)} epoch(s), "
     summary = f"{count}{last['step']:,} steps, {last['at']:,.0f} s, {len(failures)} member(s) lost{latest}."
     phases = _phases(steps)
+    settings: Record = next(
+        (each.get("settings", {}) for each in reversed(records) if each["event"] == "FitStarted"), {}
+    )
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("raymx", "report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     return templates.get_template("report.html.jinja").render(
         name=name,
         summary=summary,
+        outcome=_outcome(records),
+        best=_best_epoch(epochs, settings),
+        settings=settings,
+        hosts=_hosts(records),
         is_script=is_script,
         frame=FRAME,
         curves=_curves(epochs),
@@ -186,6 +194,34 @@ def render(name: str, records: list[Record]) -> str:
             if each["event"] in _NOTABLE or (each["event"] == "MemberJoined" and each["during"])
         ],
         most_rows=_MOST_ROWS,
+    )
+
+
+def _outcome(records: list[Record]) -> str:
+    last = next((each for each in reversed(records) if each["event"] in ("FitStarted", "FitEnded")), None)
+    if last and last["event"] == "FitEnded":
+        verb = {"interrupted": "was interrupted", "stopped": "was stopped"}.get(last["reason"], last["reason"])
+        return f"The run {verb}" + (f": {last['cause']}." if last.get("cause") else ".")
+    epoch = max((each["epoch"] + (each["event"] == "EpochDone") for each in records if "epoch" in each), default=0)
+    done = f", after {epoch} of {last['num_epoch']} epoch(s)" if last and last["num_epoch"] else ""
+    return f"The run has not finished{done}. It is still going on, or its driver was killed."
+
+
+def _best_epoch(epochs: dict[int, Record], settings: Mapping[str, Any]) -> str:
+    """By the figure that its checkpoints go by, or else by its first on validation data, or else by its first."""
+    names = [name for record in epochs.values() for name in record["metrics"]]
+    figure = settings.get("best") or min(names, key=lambda name: not name.startswith("val-"), default="")
+    values = {at: each["metrics"][figure] for at, each in epochs.items() if each["metrics"].get(figure) is not None}
+    if not values:
+        return ""
+    is_higher = higher_is_better(figure, settings.get("best_mode", "auto"))
+    best = (max if is_higher else min)(values, key=values.__getitem__)
+    return f"The best epoch was {best}, at step {epochs[best]['step']:,}, with {figure} {values[best]:.4g}."
+
+
+def _hosts(records: list[Record]) -> list[str]:
+    return list(
+        dict.fromkeys(filter(None, (host for each in records for host in each.get("hosts", [each.get("host")]))))
     )
 
 
@@ -249,6 +285,8 @@ def advice(shares: dict[str, float]) -> str:
             f"More workers would help little: {shares['script']:.0%} of a step is spent in the script's own process, "
             f"so {gain}. A larger batch would do more, and Trainer also spreads the data and the optimizer."
         )
+    if shares.get("callbacks", 0) >= max(shares["waiting"], shares["wire"], shares["update"]):
+        return f"More workers would help little, since {shares['callbacks']:.0%} of a step is spent in your callbacks."
     if shares["waiting"] >= max(shares["wire"], shares["update"]):
         return (
             f"More workers would help little, since {shares['waiting']:.0%} of a step is waiting for the slowest: try "

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from raymx import protocol as m
 from raymx.plan.membership import Node, Role
+from raymx.plan.sharing import Share
 from raymx.wire.packet import Network
 
 
@@ -26,7 +27,17 @@ class Member:
     job: int = 0  # The last one that it has loaded.
     beat: m.Heartbeat = field(default_factory=m.Heartbeat)
     has_served: bool = False
+    is_queued: bool = False  # It was asked for on a node where others held all the room, and has not started.
     leaving: str | None = None  # Why it is to go between two steps.
+
+    @property
+    def host(self) -> str:
+        return self.peer.host if self.peer else ""
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """For an event about it."""
+        return {"role": self.role, "node_id": self.node_id, "host": self.host, "pid": self.pid}
 
 
 @dataclass(frozen=True)
@@ -62,8 +73,11 @@ class Fleet(Protocol):
     def check_room(self, workers: int) -> None:
         """Raise ClusterError if the cluster can never hold this many."""
 
-    def request(self, workers: int | None) -> None:
-        """Say how many workers are wanted at most, so that an autoscaler can add nodes. None: as many as fit."""
+    def request(self, least: int, most: int | None) -> None:
+        """Say how many workers are wanted, so that an autoscaler can add nodes and other runs can give way."""
+
+    def share_of_cluster(self) -> Share:
+        """As last heard. Never waits."""
 
     def withdraw(self) -> None:
         """Take that request back. The members stay."""
@@ -72,6 +86,12 @@ class Fleet(Protocol):
         """Start a member without waiting. It says Hello when it is up."""
 
     def kill(self, name: str) -> None: ...
+
+    def release(self, name: str) -> None:
+        """Like `kill`, for a rank's host that is in good health, and may host the next rank."""
+
+    def lasting_name(self, name: str) -> str:
+        """By which a submitted run's next driver finds this server."""
 
     def failures(self) -> dict[str, str]:
         """The members known to have ended, and how."""

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from raymx import events
@@ -26,7 +26,7 @@ _ABOUT_MEMBERSHIP = {m.Heartbeat, m.Hello, m.JobLoaded, m.Closed}
 class Membership:
     """The driver's record of its workers and servers. It lasts as long as its fleet, through any number of jobs."""
 
-    def __init__(self, fleet: Fleet, settings: Workers, store: Store) -> None:
+    def __init__(self, fleet: Fleet, settings: Workers, store: Store, *, has_started: bool = False) -> None:
         self.fleet = fleet
         self.net = fleet.net
         self.settings = settings
@@ -37,12 +37,14 @@ class Membership:
         self.generation = Generation()
         self.is_intact = False  # Whether the generation may still be used.
         self.disruptions = 0  # Counts the members and links that generations have lost.
-        self.has_started = False  # Whether the full count of workers has been there once.
+        self.has_started = has_started  # Whether the full count of workers has been there once.
         self.failed: list[tuple[Member, str]] = []  # With the reason, until they are taken.
         self.last_failure: tuple[Member, str] | None = None
+        self.shortfall = ""  # What a long wait for members is for.
         self.job = 0
         self.numbers = itertools.count(1)  # For jobs, broadcasts and tickets, so that none is used twice.
         self._is_staffing = False
+        self._next_size: tuple[Workers, Callable[[Workers], None]] | None = None
         self._formed_from: tuple[tuple[Member, ...], ...] = ((), ())
         self._come_and_gone: list[tuple[Member, str | None]] = []  # With the reason of those that left.
         self._names = {"worker": itertools.count(), "server": itertools.count()}
@@ -60,7 +62,7 @@ class Membership:
         self.job = next(self.numbers)
         self.fleet.share(self.job, server_job, "server")
         self.fleet.share(worker_key(self.job), worker_job, "worker")
-        self.fleet.request(self.settings.most)
+        self.fleet.request(self.settings.least, self.settings.most)
         self._is_staffing = True
         self.note_progress()
         for member in self.members.values():
@@ -82,7 +84,7 @@ class Membership:
         self.unload()
         for member in list(self.members.values()):
             if member.role == "worker":
-                self.remove(member)
+                self.remove(member, is_reusable=True)
             else:
                 member.has_served = False
                 member.leaving = None
@@ -98,8 +100,22 @@ class Membership:
         self.has_started = False
         self.end_generation()
         if self._is_staffing:
-            self.fleet.request(settings.most)
+            self.fleet.request(settings.least, settings.most)
             self._tend()
+
+    def resize_soon(self, settings: Workers, on_resize: Callable[[Workers], None]) -> None:
+        """For any thread. The one that listens resizes, and calls `on_resize`."""
+        self._next_size = (settings, on_resize)
+
+    @property
+    def state(self) -> str:
+        """As `raymx status` names it."""
+        if self.is_intact or not self._is_staffing:
+            return "running"
+        return "waiting" if self.shortfall or not self.generation.number else "recovering"
+
+    def note_shortfall(self, shortfall: str) -> None:
+        self.shortfall = shortfall
 
     def note_progress(self) -> None:
         """Deaths before this were bad luck."""
@@ -154,13 +170,21 @@ class Membership:
         self.failed = []
         return failed
 
+    def start_event(self, step: int, **more: Any) -> events.FitStarted:
+        """`more` has the fields about epochs, which only a Trainer knows."""
+        generation = self.generation
+        fields: dict[str, Any] = {"epoch": 0, "nbatch": 0, "num_epoch": 0, "steps_per_epoch": None} | more
+        hosts = tuple(dict.fromkeys(each.host for each in generation.workers + generation.servers if each.host))
+        workers = len(generation.workers)
+        return events.FitStarted(step=step, workers=workers, servers=len(generation.servers), hosts=hosts, **fields)
+
     def take_events(self, step: int, replayed: int) -> list[events.Event]:
         """Who has gone and come since the last call."""
         now = self.fleet.now()
         common = {"step": step, "workers": len(self.generation.workers), "time": time.time()}
 
         def about(member: Member) -> dict[str, Any]:
-            return common | {"member": member.name, "role": member.role, "node_id": member.node_id, "pid": member.pid}
+            return common | member.described | {"member": member.name}
 
         taken: list[events.Event] = [
             events.MemberLost(**about(member), reason=reason, seconds=now - member.seen_at, replayed=replayed)
@@ -201,6 +225,7 @@ class Membership:
         elif isinstance(message, m.Hello):
             member.peer = message.peer
             member.pid = message.pid
+            member.is_queued = False
             self._suspect_nodes.pop(member.node_id, None)
             self.net.send(member.name, m.Load(self.job))
         elif isinstance(message, m.JobLoaded):
@@ -252,12 +277,19 @@ class Membership:
     def _tend(self) -> None:
         now = self.fleet.now()
         self._tended_at = now
+        if self._next_size:
+            settings, on_resize = self._next_size
+            self._next_size = None
+            on_resize(settings)
+            self.resize(settings)
         failures = self.fleet.failures()
         nodes = {node.id: node for node in self.fleet.nodes()}
         for member in list(self.members.values()):
             gone = None if member.node_id in nodes else "its node has left the cluster"
             if reason := failures.get(member.name) or gone or self._cause_of_death(member):
                 self.declare_failed(member, reason)
+            elif member.is_queued and now > member.asked_at + plan.SLOWEST_START_S:
+                self.remove(member)  # Nobody is to blame, and it is asked for again.
         if self._is_staffing:
             self._staff(self._usable_nodes())
         self._list_ready()
@@ -271,7 +303,9 @@ class Membership:
 
     def _placed_members(self) -> list[PlacedMember]:
         staying = [each for each in self.members.values() if not each.leaving]
-        return [PlacedMember(each.name, each.role, each.node_id, each.peer is not None) for each in staying]
+        return [
+            PlacedMember(each.name, each.role, each.node_id, each.peer is not None, each.is_queued) for each in staying
+        ]
 
     def allow_doubling(self) -> None:
         """From now on, workers that the nodes have no room for are started all the same."""
@@ -287,7 +321,8 @@ class Membership:
     def _cause_of_death(self, member: Member) -> str | None:
         silent_s = self.net.listened_s - member.heard_at
         if member.peer is None:
-            return f"it did not start within {silent_s:.0f} s" if silent_s > plan.SLOWEST_START_S else None
+            is_late = silent_s > plan.SLOWEST_START_S and not member.is_queued
+            return f"it did not start within {silent_s:.0f} s" if is_late else None
         return plan.cause_of_death(
             silent_s=silent_s,
             busy_s=member.beat.busy_s,
@@ -298,24 +333,31 @@ class Membership:
         )
 
     def _staff(self, nodes: list[plan.Node]) -> None:
-        counts = (self.settings.most, self.store.servers)
+        most = self.settings.most
+        allowed = self.fleet.share_of_cluster().allowed
+        gives_way = allowed is not None and (most is None or allowed < most)
+        counts = (max(allowed or 0, self.settings.least) if gives_way else most, self.store.servers)
         staffing = plan.staff(
             nodes, self._placed_members(), *counts, replicas=self.store.replicas, doubles_up=self._doubles_up
         )
         for name, reason in staffing.retire.items():
-            self.members[name].leaving = reason
+            self.members[name].leaving = (
+                "another run needs its place" if gives_way and reason == plan.RESIZED else reason
+            )
             if not self.members[name].has_served:
                 self.remove(self.members[name])
-        if not self.is_hopeless:
-            for role, node_id in staffing.start:
-                self._spawn(role, node_id)
+        free = Counter({node.id: node.free for node in nodes})
+        for role, node_id in () if self.is_hopeless else staffing.start:
+            free[node_id] -= role == "worker"
+            self._spawn(role, node_id, is_queued=role == "worker" and free[node_id] < 0)
 
-    def _spawn(self, role: Role, node_id: str) -> None:
+    def _spawn(self, role: Role, node_id: str, *, is_queued: bool) -> None:
         name = f"{role}-{next(self._names[role])}"
         taken = {member.index for member in self.members.values() if member.role == role and not member.leaving}
         index = next(index for index in itertools.count() if index not in taken)
         predecessors = max((death.predecessors + 1 for death in self._deaths), default=0)
-        self.members[name] = Member(name, role, node_id, index, predecessors, self.fleet.now(), self.net.listened_s)
+        clocks = (self.fleet.now(), self.net.listened_s)
+        self.members[name] = Member(name, role, node_id, index, predecessors, *clocks, is_queued=is_queued)
         self.fleet.spawn(name, role, node_id)
 
     def _list_ready(self) -> None:
@@ -325,12 +367,15 @@ class Membership:
         self.workers = tuple(sorted(workers, key=lambda member: member.index))
         self.servers = tuple([member for member in servers if not member.leaving] or servers)
 
-    def remove(self, member: Member) -> None:
+    def remove(self, member: Member, *, is_reusable: bool = False) -> None:
         """Ends a member that is no longer needed."""
         del self.members[member.name]
         self._gone.append(member.name)
         self.net.drop([member.name, member.name + m.RANK_SUFFIX])
-        self.fleet.kill(member.name)
+        if is_reusable and member.peer:
+            self.fleet.release(member.name)
+        else:
+            self.fleet.kill(member.name)
         self._list_ready()
 
     def declare_failed(self, member: Member, reason: str) -> None:

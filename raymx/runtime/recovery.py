@@ -1,4 +1,7 @@
-"""The states of a run's recovery, and the rule that picks the next. The coordinator has one action for each."""
+"""The states of a run's recovery, and the rule that picks the next.
+
+A Trainer's Coordinator and a script's ScriptRun each have one action for each state.
+"""
 
 from enum import Enum, auto
 from typing import NamedTuple
@@ -24,7 +27,7 @@ class Facts(NamedTuple):
     servers_changed: bool  # The servers that could serve now are not those that hold the state.
     has_work_under_way: bool
     is_behind: bool  # The servers lack steps that are committed.
-    can_snapshot: bool  # Live servers hold every shard after the last commit, which the last snapshot lacks.
+    can_snapshot: bool  # Live members hold a later state than the last snapshot that can be relied on.
     is_short: bool  # Too few members are ready.
     is_hopeless: bool  # The same work has killed members and their replacements, again and again.
 

@@ -11,6 +11,7 @@ from raymx.wire.packet import Packet
 
 Handlers = Mapping[type, Callable[[Any, Packet], None]]
 _LEAST_LATE_S = 2.0
+_QUEUED_S = 5.0  # A worker that has room has said Hello by then.
 _FIRST_LATE_S = 30.0  # Before there is a usual time for a step.
 
 
@@ -72,6 +73,12 @@ class Waiter:
 
     def for_members(self, gives_up: Callable[[], object]) -> None:
         """Returns when enough are ready, or when there is no hope of that."""
+        try:
+            self._await_members(gives_up)
+        finally:
+            self._membership.note_shortfall("")
+
+    def _await_members(self, gives_up: Callable[[], object]) -> None:
         membership = self._membership
         fleet = membership.fleet
         began = fleet.now()
@@ -87,6 +94,8 @@ class Waiter:
                     + (f"The last failure was {failure[0].name}: {failure[1]}. " if failure else "")
                     + (fleet.known_trouble() or "Add nodes, ask for fewer workers, or raise start_timeout_s.")
                 )
+            if waited_s > _QUEUED_S:
+                membership.note_shortfall(self._shortfall())
             if waited_s >= report_at_s:
                 report_at_s = max(10.0, 2 * report_at_s)
                 self._report_wait(self._shortfall(), waited_s)
@@ -115,7 +124,7 @@ class Waiter:
         needed = len(membership.workers)
         for member in membership.starting("worker"):
             free[member.node_id] -= member.peer is None
-            if member.peer or free[member.node_id] >= 0 or membership.fleet.now() - member.asked_at < 5:
+            if member.peer or free[member.node_id] >= 0 or membership.fleet.now() - member.asked_at < _QUEUED_S:
                 needed += 1
         return max(1, needed)
 
@@ -127,10 +136,18 @@ class Waiter:
         nodes = membership.fleet.nodes()
         room = sum(node.slots for node in nodes if not node.draining)
         lack = f", and the cluster's {len(nodes)} node(s) can hold {room}" if room < needed else ""
+        starting = membership.starting("worker")
+        queued = [each for each in starting if each.is_queued and membership.fleet.now() > each.asked_at + _QUEUED_S]
+        held = f", and {len(queued)} have no free place: {self._who_holds_the_room()}" if queued else ""
         return (
             f"{needed} worker(s) of {membership.settings.demand}: {len(membership.workers)} are here, "
-            f"{len(membership.starting('worker'))} starting{lack}"
+            f"{len(starting) - len(queued)} starting{held}{lack}"
         )
+
+    def _who_holds_the_room(self) -> str:
+        others = [each for each in self._membership.fleet.share_of_cluster().others if each.workers and each.demand]
+        held = [f"{each.run} holds {each.workers} worker(s) of {dict(each.demand)}" for each in others]
+        return ", ".join(held) or "another job holds it. `ray status` shows what is in use"
 
     def _who_is_late(self) -> str:
         generation = self._membership.generation

@@ -11,6 +11,7 @@ import numpy as np
 from raymx import protocol as m
 from raymx.optim.updater import warm_up
 from raymx.runtime.jobs import Broadcasts, ServerJob
+from raymx.server.blobs import BlobStore, Restoration
 from raymx.server.collectives import Collectives
 from raymx.server.exchange import Exchange, holders_of
 from raymx.server.group import Group
@@ -40,9 +41,11 @@ _TABLE_HANDLERS: dict[type, Callable[[TableServer, Any, Packet], None]] = {
 class Server:
     """A parameter server, for the length of one job."""
 
-    def __init__(self, net: Network, broadcasts: Broadcasts, job: int) -> None:
+    def __init__(self, net: Network, broadcasts: Broadcasts, job: int, blobs: BlobStore) -> None:
         self.generation = 0
         self._net = net
+        self._blobs = blobs
+        self._restoration: Restoration | None = None  # Until it has its shards for this generation.
         self._job: ServerJob | None = broadcasts.get(job)
         self._groups: dict[int, Group] = {}
         self._exchanges: dict[int, Exchange] = {}  # By group, for this generation.
@@ -88,6 +91,12 @@ class Server:
             self._collectives.handle(packet)
         elif isinstance(message, m.Serve):
             self._serve(message, packet)
+        elif isinstance(message, m.KeepBlobs | m.FetchBlobs | m.DropBlobs):
+            self._blobs.handle(self._net, packet)
+        elif isinstance(message, m.FetchedBlobs):
+            if self._restoration:
+                self._restoration.add(packet)
+                self._restore_if_fetched()
         elif isinstance(message, m.Closed):
             self._on_closed(packet.sender)
         elif number and number not in self._groups:
@@ -110,6 +119,8 @@ class Server:
         if self._tables:
             self._tables.on_closed(name)
             needed |= self._tables.workers
+        if self._restoration:
+            needed |= self._restoration.awaited
         if name in needed:
             self._net.send(m.COORDINATOR, m.Unreachable(self.generation, name))
 
@@ -121,18 +132,32 @@ class Server:
             self._net.drop(before.difference(servers, (peer.name for peer in message.previous_servers)))
             self._exchanges = {}
             self.generation = message.generation
-        for peer in message.servers:
+        for peer in (*message.servers, *message.previous_servers):
             self._net.introduce(peer)
         if self._tables:
             self._tables.begin(message)
+        self._restoration = Restoration(self._net, self._blobs, message) if message.blobs else None
+        if self._restoration:
+            self._restore_if_fetched()
+            return
         if self._net.peer.name in servers:
-            self._take_up_shards(message, packet)
+            self._take_up_shards(message, packet.arrays)
+        self._handle_early()
+
+    def _restore_if_fetched(self) -> None:
+        restoration = self._restoration
+        if restoration and not restoration.awaited:
+            self._restoration = None
+            self._take_up_shards(restoration.serve, restoration.arrays())
+            self._handle_early()
+
+    def _handle_early(self) -> None:
         early = self._early
         self._early = []
         for each in early:
             self.handle(each)
 
-    def _take_up_shards(self, message: m.Serve, packet: Packet) -> None:
+    def _take_up_shards(self, message: m.Serve, arrays: Sequence[np.ndarray]) -> None:
         number = 0
         settle = None
         if spec := message.spec:
@@ -144,7 +169,7 @@ class Server:
         group = self._groups[number]
         if message.restore:
             held = [at for at in range(message.shards) if self._net.peer.name in holders_of(message, at)]
-            group.restore(held, message.shards, Snapshot.of(message.restore, packet.arrays))
+            group.restore(held, message.shards, Snapshot.of(message.restore, arrays))
         group.use_threads(message.threads)
         clips = bool(self._job and self._job.clips)
         self._exchanges[number] = Exchange(self._net, group, message, clips=clips, settle=settle, tables=self._tables)
@@ -158,11 +183,24 @@ class Server:
         count = len(self._exchanges[message.group].servers)
         if self._tables:
             self._tables.note_snapshot(message)
-        for place in message.places:
+        for turn, place in enumerate(message.places):
             if self._tables:
                 self._tables.send_changes(message, place)
             holdings, arrays = group.export([at for at in group.updaters if at % count == place])
-            self._net.send_snapshot(m.Snapped(message.ticket, holdings, place), arrays)  # It copies them.
+            snapped = m.Snapped(message.ticket, holdings, place)
+            if message.keepers:
+                self._net.send(m.COORDINATOR, snapped)
+                self._hand_to_keepers(snapped, [array.copy() for array in arrays], message.keepers[turn])
+            else:
+                self._net.send_snapshot(snapped, arrays)  # It copies them.
+
+    def _hand_to_keepers(self, snapped: m.Snapped, arrays: Sequence[np.ndarray], keepers: Sequence[str]) -> None:
+        names = [m.blob_name(snapped.ticket, snapped.place, at) for at in range(len(arrays))]
+        for keeper in keepers:
+            if keeper == self._net.peer.name:
+                self._blobs.keep(self._net, names, arrays)
+            else:
+                self._net.send(keeper, m.KeepBlobs(names), arrays)
 
     def _answer(self, request: m.Request, packet: Packet) -> None:
         """Carries out a rank's request. What that raises is the rank's to handle."""

@@ -68,8 +68,6 @@ class TableServer:
         self._pushed.clear()
         self._sums.clear()
         self._early_fetches.clear()
-        for peer in serve.previous_servers:
-            self._net.introduce(peer)
         for key, part in self._parts.items():
             if serve.restore:
                 part.go_back_to(serve.step)

@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+from collections.abc import Iterator
 from typing import NamedTuple
 
 CHUNK_BYTES = 32 << 20
@@ -24,16 +25,18 @@ class Places(NamedTuple):
     directory: str  # The launcher's working folder.
     script_folder: str  # Empty for a function.
     named: tuple[str, ...] = ()  # The files that its code and its arguments name.
+    import_folders: tuple[str, ...] = ()  # The launcher's PYTHONPATH.
     is_far: bool = False  # The rest is for a rank on another node.
     copy: str = ""  # What the paths of the launcher's files begin with there.
     is_directory_copied: bool = False  # If not, that node has a folder of the same path, and the rank works in it.
+    copied_imports: tuple[str, ...] = ()  # The import folders that that node lacks.
     host: str = ""  # The socket of the rank's host.
 
     def to_launcher(self, text: str) -> str:
         return text.replace(self.copy, "") if self.copy else text
 
     def to_here(self, text: str) -> str:
-        folders = [self.script_folder, self.directory if self.is_directory_copied else ""] if self.copy else []
+        folders = [self.script_folder, self.directory if self.is_directory_copied else "", *self.copied_imports]
         return self.copy + text if any(each and is_within(text, each) for each in folders) else text
 
     def short_name(self, path: str) -> str:
@@ -80,3 +83,11 @@ class Entry(NamedTuple):
 
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(os.path.join(folder, ""))
+
+
+def walk(root: str) -> Iterator[Entry]:
+    """The files, but for those in hidden folders, caches and virtual environments."""
+    for folder, inner, names in os.walk(root):
+        is_environment = "pyvenv.cfg" in names
+        inner[:] = [name for name in inner if name[0] != "." and name != "__pycache__" and not is_environment]
+        yield from filter(None, (Entry.of(os.path.join(folder, name)) for name in names))

@@ -4,12 +4,14 @@ import argparse
 import contextlib
 import dataclasses
 import hashlib
+import importlib.util
 import inspect
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib.abc import InspectLoader
 from pathlib import Path
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
@@ -55,9 +57,6 @@ class Call:
         named = dict(zip(names, self.arguments)) if len(names) == len(self.arguments) else list(self.arguments)
         return [word for each in (*bound, named) for word in _words_of(each, 0)]
 
-    def words_of_release_0_1(self) -> list[str]:
-        return [str(each) if isinstance(each, int | float | str) else type(each).__name__ for each in self.arguments]
-
     def places(self) -> Places:
         code = getattr(self._unwrapped(), "__code__", None)
         return Places(os.getcwd(), "", _named_files([code] if code else [], self.words(), [os.getcwd()]))
@@ -75,48 +74,87 @@ class Call:
 class Script:
     """On the launcher's node it runs where it lies. Elsewhere it runs in a copy of the files that it touches."""
 
-    path: Path
+    folder: Path
+    name: str  # Its path within the folder. Empty for a module that is installed.
     arguments: Sequence[str]
-    code: Mapping[str, bytes]  # By path within its folder: the script and the modules beside it, as the run began.
+    code: Mapping[str, bytes]  # By path within the folder: the script and the modules beside it, as the run began.
+    module: str = ""  # If it is run as by `python -m`.
 
     @classmethod
     def read(cls, path: Path, arguments: Sequence[str]) -> "Script":
-        try:
-            code = {path.name: path.read_bytes()}
-        except OSError as error:
-            raise InputError(f"cannot read the script {path}: {error.strerror}") from error
-        modules = {str(each.relative_to(path.parent)): sources.read(str(each)) for each in _modules_in(path.parent)}
-        code |= {name: text for name, text in modules.items() if text is not None}
-        return cls(path, list(arguments), code)
+        if not path.is_file():
+            raise InputError(f"there is no script {path}")
+        path = path.resolve()
+        return cls(path.parent, path.name, list(arguments), _code_in(path.parent, path.name))
+
+    @classmethod
+    def of_module(cls, module: str, arguments: Sequence[str]) -> "Script":
+        if not all(part.isidentifier() for part in module.split(".")):
+            raise InputError(f"-m takes the name of a module, such as package.train, not {module!r}")
+        stem = module.replace(".", "/")
+        for folder in map(Path, [os.getcwd(), *import_folders(os.environ)]):
+            for name in (f"{stem}/__main__.py", f"{stem}.py"):
+                if (folder / name).is_file():
+                    return cls(folder, name, list(arguments), _code_in(folder, name), module)
+        if importlib.util.find_spec(module.partition(".")[0]) is None:
+            raise InputError(f"there is no module {module} in this folder, on PYTHONPATH or among the installed ones")
+        return cls(Path.cwd(), "", list(arguments), {}, module)
 
     def identity(self) -> dict[str, Any]:
         """What a checkpoint knows it by."""
-        digest = hashlib.sha256(self.code[self.path.name]).hexdigest()
-        return {"name": self.path.name, "sha256": digest}
+        digest = hashlib.sha256(self.code.get(self.name, self.module.encode())).hexdigest()
+        return {"name": self.module or self.name, "sha256": digest}
 
     def words(self) -> list[str]:
         return list(self.arguments)
 
-    words_of_release_0_1 = words
-
     def places(self) -> Places:
-        folders = [os.getcwd(), str(self.path.parent)]
-        codes = list(mentions.imported_code(self.path.name, self.code))
-        return Places(folders[0], folders[1], (str(self.path), *_named_files(codes, self.arguments, folders)))
+        folders = [os.getcwd(), str(self.folder)]
+        codes = list(mentions.imported_code(self.name, self.code))
+        named = _named_files(codes, self.arguments, folders)
+        return Places(folders[0], folders[1], (str(self.folder / self.name), *named))
 
     def mentioned(self) -> set[str]:
-        return mentions.in_script(self.path.name, self.code) | mentions.in_words(self.arguments)
+        return mentions.in_script(self.name, self.code) | mentions.in_words(self.arguments)
 
     def __call__(self, places: Places) -> None:
-        path = Path(places.to_here(str(self.path)))
-        sys.argv = [str(path), *self.arguments]
-        sys.path.insert(0, str(path.parent))
-        sources.keep_files({str(path.parent / name): text for name, text in self.code.items()})
+        folder = Path(places.to_here(str(self.folder)))
+        sys.path[:0] = dict.fromkeys([os.getcwd(), str(folder)] if self.module else [str(folder)])
+        sources.keep_files({str(folder / name): text for name, text in self.code.items()})
         # runpy would take the module away again before the script's threads and exit handlers have run.
         main = ModuleType("__main__")
         sys.modules["__main__"] = main
-        main.__file__ = str(path)
-        exec(compile(self.code[path.name], path, "exec", dont_inherit=True), vars(main))
+        sys.argv = [str(folder / self.name), *self.arguments]
+        if self.module:
+            code = _code_of_module(self.module, main)
+        else:
+            code = compile(self.code[self.name], folder / self.name, "exec", dont_inherit=True)
+        main.__file__ = code.co_filename
+        sys.argv[0] = code.co_filename
+        exec(code, vars(main))
+
+
+def import_folders(environment: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(os.path.abspath(each) for each in environment.get("PYTHONPATH", "").split(os.pathsep) if each)
+
+
+def _code_in(folder: Path, name: str) -> dict[str, bytes]:
+    try:
+        code = {name: (folder / name).read_bytes()}
+    except OSError as error:
+        raise InputError(f"cannot read the script {folder / name}: {error.strerror}") from error
+    modules = {str(each.relative_to(folder)): sources.read(str(each)) for each in _modules_in(folder)}
+    return code | {name: text for name, text in modules.items() if text is not None}
+
+
+def _code_of_module(name: str, main: ModuleType) -> CodeType:
+    spec = importlib.util.find_spec(name)
+    if spec and spec.submodule_search_locations is not None:
+        spec = importlib.util.find_spec(f"{name}.__main__")
+    if not spec or not isinstance(spec.loader, InspectLoader) or not (code := spec.loader.get_code(spec.name)):
+        raise InputError(f"there is no module {name} that can be run")
+    vars(main).update(__spec__=spec, __package__=spec.parent, __loader__=spec.loader)
+    return code
 
 
 def _named_files(codes: Sequence[CodeType], words: Sequence[str], folders: Sequence[str]) -> tuple[str, ...]:

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from raymx.plan.layout import Piece, Shard
@@ -20,7 +19,7 @@ class Stored:
     """One array, as the flat runs that the shards cut it into."""
 
     shape: tuple[int, ...]
-    runs: dict[int, np.ndarray] = field(default_factory=dict)  # By their start.
+    runs: dict[int, Any] = field(default_factory=dict)  # By their start: arrays, or the Extents that stand for them.
 
     @property
     def dtype(self) -> np.dtype:
@@ -43,6 +42,7 @@ class Snapshot:
     arrays: dict[int, dict[int, Stored]] = field(default_factory=dict)  # By key, then slot; slot 0 is the value.
     tables: dict[int, list[TableArray]] = field(default_factory=dict)  # Likewise, for the keys that are tables.
     forms: dict[int, Any] = field(default_factory=dict)  # See raymx.state.nesting.
+    peer_blobs: list[str] = field(default_factory=list)  # If servers keep its arrays, their names. Runs are Extents.
 
     @classmethod
     def of(cls, holdings: Holdings, arrays: Sequence[np.ndarray]) -> "Snapshot":
@@ -57,12 +57,21 @@ class Snapshot:
     def slots(self, key: int) -> Mapping[int, Stored | TableArray]:
         return dict(enumerate(self.tables[key])) if key in self.tables else self.arrays.get(key, {})
 
-    def add(self, holdings: Holdings, arrays: Sequence[np.ndarray]) -> None:
+    def add(self, holdings: Holdings, arrays: Sequence[Any]) -> None:
         self.counts = holdings.counts
         self.forms |= holdings.forms
         for chunk, array in zip(holdings.chunks, arrays):
             stored = self.arrays.setdefault(chunk.key, {}).setdefault(chunk.slot, Stored(chunk.shape))
             stored.runs[chunk.start] = array
+
+    def with_blobs(self, blobs: Mapping[str, np.ndarray]) -> "Snapshot":
+        """The same with its arrays in place of their Extents."""
+
+        def filled(stored: Stored) -> Stored:
+            return Stored(stored.shape, {start: blobs[extent.name] for start, extent in stored.runs.items()})
+
+        arrays = {key: {slot: filled(each) for slot, each in slots.items()} for key, slots in self.arrays.items()}
+        return replace(self, arrays=arrays, peer_blobs=[])
 
     def value(self, key: int) -> np.ndarray:
         """A table's is mapped from a new file."""
@@ -79,7 +88,7 @@ class Snapshot:
         slots = self.arrays.get(key, {})
         return [slots[slot].whole() for slot in sorted(slots) if slot]
 
-    def share_of(self, shards: Iterable[Shard]) -> tuple[Holdings, list[np.ndarray]]:
+    def share_of(self, shards: Iterable[Shard]) -> tuple[Holdings, list[Any]]:
         """What the owner of these shards needs, as views."""
         pieces = [piece for shard in shards for piece in shard.pieces]
         chunks = []
@@ -107,13 +116,16 @@ class ScriptSnapshot:
     marks: list[list[Mark]]
     blobs: dict[str, np.ndarray]  # Bytes, by their hash. What several ranks or marks have alike is here once.
     next_steps: list[Fingerprint | None]  # What the step after it computed.
+    on_peers: dict[str, str] = field(default_factory=dict)  # By hash, the names of the blobs that servers keep.
 
     @property
     def step(self) -> int:
         return max(marks[-1].step for marks in self.marks)
 
-    def for_one_device(self) -> "ScriptSnapshot":
-        """Rank 0's part of what several ranks have stored, for the same script to go on from while it runs once."""
-        marks = [msgspec.structs.replace(each, on_ranks=(len(self.marks), each.index)) for each in self.marks[0]]
-        blobs = {name: self.blobs[name] for each in marks for name in each.blobs}
-        return ScriptSnapshot(self.loop_seed, [marks], blobs, [None])
+    @property
+    def peer_blobs(self) -> list[str]:
+        return list(self.on_peers.values())
+
+    def with_blobs(self, blobs: Mapping[str, np.ndarray]) -> "ScriptSnapshot":
+        """The same with the bytes that the servers had."""
+        return replace(self, blobs=self.blobs | {key: blobs[name] for key, name in self.on_peers.items()}, on_peers={})

@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 import raymx
-from raymx.cli import parser
+from raymx.cli.parser import parser
 from tests.support import ROOT
 
 

@@ -61,7 +61,7 @@ def contrastive(z, label):
 
 @pytest.mark.usefixtures("private_ray")
 def test_real_workers_die_in_either_half_or_hang_and_a_loss_that_mixes_rows_keeps_its_bits(tmp_path, monkeypatch):
-    monkeypatch.setattr("raymx.coordinator.assigner.LEAST_PATIENCE_S", 2.0)
+    monkeypatch.setattr("raymx.plan.membership.LEAST_PATIENCE_S", 2.0)
     orders = {2: "die in the first half", 4: "die in the second half", 7: "hang"}
     with raymx.Trainer(raymx.Model(Trapped(tmp_path), loss=contrastive), workers=2, verbose=False) as trainer:
 

@@ -12,7 +12,7 @@ from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.cluster_utils import Cluster
 
 import raymx
-from raymx.cluster import threads
+from raymx.cluster.environment import threads_for
 from raymx.network import cuda
 from tests.support import ROOT, eventually, nets
 from tests.support.nets import blobs
@@ -104,13 +104,13 @@ def test_a_workers_threads_follow_its_cpus_unless_the_user_has_chosen(environmen
     monkeypatch.delenv("PYTHONWARNINGS", raising=False)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    assert threads.for_members(2) == expected
+    assert threads_for(2) == expected
 
 
 def test_the_variable_that_ray_submit_sets_is_not_taken_for_the_users():
     from ray.autoscaler._private.command_runner import _with_interactive
 
-    code = f"{sys.executable} -c 'from raymx.cluster import threads; print(threads.for_members(2))'"
+    code = f"{sys.executable} -c 'from raymx.cluster import environment; print(environment.threads_for(2))'"
     done = subprocess.run(
         " ".join(_with_interactive(code)),
         shell=True,

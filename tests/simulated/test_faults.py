@@ -26,7 +26,7 @@ def deliveries(slots, count, slices, servers, optimizer, least_shard_values):
     seen = []
     cluster.board.watch = lambda to, packet: seen.append(type(packet.message))
     survive(cluster, raymx.Workers(count, slices=slices), optimizer, slices, kvstore=raymx.Store(servers=servers))
-    return sum(kind not in (m.Snap, m.Snapped) for kind in seen)
+    return sum(kind not in (m.Snap, m.Snapped, m.KeepBlobs, m.KeptBlobs, m.DropBlobs) for kind in seen)
 
 
 SCHEDULES = [

@@ -16,9 +16,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.utils import infer_storage_options
 
 import raymx
-from raymx.checkpoint import redaction
+from raymx.checkpoint import redaction, writer
 from raymx.cli import main
-from raymx.fit import saving
 from raymx.shipping import digests, sources
 
 X = np.random.RandomState(0).rand(48, 3).astype("float32")
@@ -95,7 +94,7 @@ def test_another_batch_size_that_is_allowed_begins_its_epoch_anew(tmp_path):
 
 @pytest.mark.parametrize(("every_s", "is_saved"), [("auto", True), (None, False)])
 def test_a_checkpoint_comes_in_mid_epoch_by_default(every_s, is_saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "LEAST_AUTO_INTERVAL_S", 1e-9)
+    monkeypatch.setattr(writer, "AUTO_PACE", writer.AUTO_PACE._replace(least_interval_s=1e-9))
     result = fit(tmp_path, every_s=every_s)
     steps = [each.step for each in result.events if isinstance(each, raymx.events.CheckpointSaved)]
     assert (steps[0] < 6) == is_saved and raymx.Checkpoints("run").every_s == "auto"

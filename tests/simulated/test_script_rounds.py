@@ -222,7 +222,7 @@ def test_async_steps_are_each_applied_once(slots):
     assert ScriptCluster(slots).run(function, RANKS) == ([{-6}] * RANKS, None)
 
 
-@pytest.mark.parametrize("point", [m.Barrier, m.Place, m.Serve, m.Subscribe, m.Push, m.Relay, m.Update, m.Weights])
+@pytest.mark.parametrize("point", [m.Contribute, m.Place, m.Serve, m.Subscribe, m.Push, m.Relay, m.Update, m.Weights])
 @pytest.mark.parametrize("victim", ["worker-1", "server-1"])
 def test_a_death_at_any_point_is_an_error_on_every_rank(victim, point):
     cluster = ScriptCluster([2, 1])

@@ -102,8 +102,8 @@ class Cluster(LocalFleet):
     def nodes(self):
         return [Node(node, room, room, node in self.draining) for node, room in self.slots.items()]
 
-    def request(self, workers):
-        self.requests.append(workers)
+    def request(self, least, most):
+        self.requests.append(most)
 
     def withdraw(self):
         self.requests.append(0)

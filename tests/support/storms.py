@@ -16,11 +16,11 @@ SURVIVED = "(?:All ranks start again|It starts again|lost worker-)"
 def members_of(process, victim):
     if victim == "worker":
         return actors_of(psutil.Process(process.pid))[0]
-    mark = "raymx.cluster.rank_process" if victim == "rank" else "ray::Host"
+    mark = "raymx-rank" if victim == "rank" else "ray::Host"
     found = []
     for each in psutil.Process(process.pid).children(recursive=True):
         try:
-            if mark in " ".join(each.cmdline()) and each.status() != psutil.STATUS_ZOMBIE:
+            if mark in each.name() and each.status() != psutil.STATUS_ZOMBIE:
                 found.append(each)
         except psutil.NoSuchProcess:
             pass

@@ -3,7 +3,7 @@
 import pytest
 
 from raymx import protocol as m
-from raymx.script.launcher.waits import DeadlockWatch
+from raymx.script.launcher.deadlock import DeadlockWatch
 
 IDLE = [m.Heartbeat(), m.Heartbeat()]
 STOPPED = [m.Stopped(0, {1: 5}, False), m.Stopped(1, {1: 4}, False)]

@@ -7,11 +7,10 @@ import glob
 import os
 import stat
 import time
-from collections.abc import Iterator
 
 import numpy as np
 
-from raymx.shipping.files import CHUNK_BYTES, CODE, Entry
+from raymx.shipping.files import CHUNK_BYTES, CODE, Entry, walk
 
 
 class FileServer:
@@ -42,7 +41,7 @@ class FileServer:
 
     def written(self, rank: int, folder: str) -> list[Entry]:
         """Since the run began."""
-        return [each for each in _walk(folder) if each.changed_ns >= self._began_ns]
+        return [each for each in walk(folder) if each.changed_ns >= self._began_ns]
 
     def read(self, rank: int, path: str, offset: int) -> np.ndarray:
         with open(path, "rb") as file:
@@ -93,11 +92,3 @@ class FileServer:
 def _partial(path: str, rank: int) -> str:
     folder, name = os.path.split(path)
     return os.path.join(folder, f".{name}.{os.getpid()}-{rank}.partial")
-
-
-def _walk(root: str) -> Iterator[Entry]:
-    """The files, but for those in hidden folders, caches and virtual environments."""
-    for folder, inner, names in os.walk(root):
-        is_environment = "pyvenv.cfg" in names
-        inner[:] = [name for name in inner if name[0] != "." and name != "__pycache__" and not is_environment]
-        yield from filter(None, (Entry.of(os.path.join(folder, name)) for name in names))

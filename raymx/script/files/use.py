@@ -40,6 +40,7 @@ class FileUse:
         if self._fetcher:
             self._fetcher.install()
         os.chdir(self.places.to_here(self.places.directory))
+        sys.path[:0] = [each for each in map(self.places.to_here, self.places.import_folders) if each not in sys.path]
         self.logs.put_aside(logs)
         _use = self
         hook: Any = functools.partial(_open)  # Like the built-in, it is no method when a class holds it.

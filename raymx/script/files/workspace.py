@@ -14,7 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Listener
+from multiprocessing.connection import Client, Listener
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,7 @@ class Workspace:
         self.places = places._replace(
             copy=os.path.join(folder, "files"),
             is_directory_copied=is_inside or not os.path.isdir(places.directory),
+            copied_imports=tuple(each for each in places.import_folders if not os.path.isdir(each)),
             host=f"/proc/{os.getpid()}/fd/{self._holds[-1]}/socket",  # A socket's path may have 107 bytes at most.
         )
         self._ask = ask
@@ -62,15 +63,27 @@ class Workspace:
         self._removed: set[str] = set()
         self._written: list[Entry] | None = None  # What the run has written in the launcher's working folder.
         os.makedirs(self.places.copy)
-        listener = Listener(self.places.host, "AF_UNIX", backlog=128)
-        threading.Thread(target=self._serve, args=(listener,), name="raymx-files", daemon=True).start()
+        self._is_closed = threading.Event()
+        self._listener = Listener(self.places.host, "AF_UNIX", backlog=128)
+        threading.Thread(target=self._serve, name="raymx-files", daemon=True).start()
         threading.Thread(target=self._keep_sending, name="raymx-returns", daemon=True).start()
 
-    def _serve(self, listener: Listener) -> None:
+    def close(self) -> None:
+        """The copy goes."""
+        self._is_closed.set()
+        with contextlib.suppress(OSError):
+            Client(self.places.host, "AF_UNIX").close()  # It ends the wait for a connection.
+        self._listener.close()
+        lock, janitor, descriptor = self._holds
+        janitor.stdin.close()
+        lock.close()
+        os.close(descriptor)
+
+    def _serve(self) -> None:
         actions: dict[str, Any] = {"fetch": self._fetch, "wrote": self._outside.add, "removed": self._removed.add}
         actions["send"] = self.send_changes
-        while True:
-            with contextlib.suppress(OSError, EOFError), listener.accept() as connection:
+        while not self._is_closed.is_set():
+            with contextlib.suppress(OSError, EOFError), self._listener.accept() as connection:
                 name, *arguments = connection.recv()
                 try:
                     with self._turn:
@@ -114,8 +127,7 @@ class Workspace:
     def _keep_sending(self) -> None:
         """So that the failure of this node costs little."""
         cost_s = 0.0
-        while True:
-            time.sleep(max(_LEAST_INTERVAL_S, cost_s / _SHARE_OF_TIME))
+        while not self._is_closed.wait(max(_LEAST_INTERVAL_S, cost_s / _SHARE_OF_TIME)):
             began = time.monotonic()
             with contextlib.suppress(OSError):
                 self.send_changes(only_settled=True)

@@ -1,5 +1,6 @@
 """One run of a script, through all its attempts: when to start the ranks again, and when to give up."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +12,8 @@ from raymx import protocol as m
 from raymx.plan.membership import Death, is_hopeless
 from raymx.runtime.members import Member
 from raymx.runtime.membership import Membership
+from raymx.runtime.peer_blobs import PeerBlobs
+from raymx.runtime.recovery import Facts, State, next_state
 from raymx.script.files.server import FileServer
 from raymx.script.launcher.snapshots import SnapshotCollector
 from raymx.script.launcher.supervisor import Failure, Supervisor, title_of
@@ -26,17 +29,18 @@ class Launch:
 
     max_restarts: int = 0
     is_resumable: bool = False  # It is known to be, even before it enters a loop.
+    is_restart: bool = False  # It goes on from an earlier launch, on the nodes that there are.
     options: m.RankOptions = field(default_factory=m.RankOptions)
     resumes_from: ScriptSnapshot | None = None
     began_ns: int = field(default_factory=time.time_ns)  # Before any resume.
     emit: Callable[[events.Event], None] = lambda event: None
-    on_tick: Callable[[ScriptSnapshot | None], None] = lambda latest: None
+    on_tick: Callable[[SnapshotCollector], None] = lambda snapshots: None
     wants_stop: Callable[[], object] = lambda: False
     before_restart: Callable[[], None] = lambda: None
 
 
 class ScriptRun:
-    """A script's run. It starts the ranks again after each failure."""
+    """A script's run. It starts the ranks again after each failure, on the servers that have survived it."""
 
     def __init__(self, membership: Membership, launch: Launch) -> None:
         self.snapshots = SnapshotCollector(
@@ -44,6 +48,7 @@ class ScriptRun:
             membership.fleet.now,
             launch.resumes_from,
             lambda text: self.warn(m.Warn("", text)),
+            PeerBlobs(membership),
         )
         self._files = FileServer(launch.began_ns)
         self.results: dict[int, Any] = {}
@@ -52,8 +57,14 @@ class ScriptRun:
         self._membership = membership
         self._launch = launch
         self._warned: set[str] = set()
-        self._stop_by: float | None = None
+        self._supervisor: Supervisor | None = None  # Of the attempt under way.
+        self._attempts = 0
+        self._restarts = 0  # Of max_restarts.
+        self._has_ended = False
+        self._furthest = 0  # The ranks' steps, before this attempt.
+        self._in_place: list[Death] = []  # One for each attempt that has failed since the run last got further.
         self._move_reason = ""
+        self._last_death = ""
         self._script_step = 0  # As a one-device script has last told it.
         self._places: dict[str, Member] = {}  # By title, who has served there.
         self._deaths: list[tuple[Member, str, int]] = []  # With the reason and the step, until the run goes on.
@@ -72,61 +83,132 @@ class ScriptRun:
 
     def run(self) -> None:
         """Until the script succeeds, is stopped, or has no restart left."""
-        self._run_attempts()
+        state = State.RUNNING
+        try:
+            while not self._has_ended:
+                state = next_state(state, self._facts())
+                self._act(state)
+        except (KeyboardInterrupt, SystemExit):
+            with contextlib.suppress(Exception):  # The signal may have cut a message in two, or ended Ray.
+                if self._supervisor:
+                    self._supervisor.interrupt_ranks()
+            raise
         for server in list(self._membership.members.values()):
             self._membership.remove(server)
 
-    def _run_attempts(self) -> None:
+    def _facts(self) -> Facts:
+        is_running = self._supervisor is not None and self._supervisor.has_begun
+        return Facts(
+            is_intact=is_running,
+            members_changed=bool(self._move_reason) or self.wants_stop(),
+            servers_changed=True,  # New ranks always load the snapshot into the servers.
+            has_work_under_way=False,
+            is_behind=False,  # The ranks do the lost steps again by themselves.
+            can_snapshot=is_running,
+            is_short=self._supervisor is None,
+            is_hopeless=is_hopeless(self._in_place),
+        )
+
+    def _act(self, state: State) -> None:
+        if state is State.GIVING_UP:
+            self._give_up()
+            return
+        supervisor = self._supervisor or self._new_supervisor()
+        self._supervisor = supervisor
+        match state:
+            case State.WAITING:
+                supervisor.await_members()
+            case State.RESTORING:
+                supervisor.begin()
+            case State.RUNNING:
+                supervisor.watch(until=self._is_end_planned)
+            case State.SNAPSHOTTING:
+                self._halt(supervisor)
+        if supervisor.is_over or state is State.SNAPSHOTTING:
+            self._end_attempt(supervisor)
+
+    def _new_supervisor(self) -> Supervisor:
         launch = self._launch
-        restarts = 0
-        in_place: list[Death] = []  # One for each attempt that has failed since the run last got further.
-        attempt = 0
-        while True:
-            if self.is_resumable and (attempt or launch.resumes_from):
-                self._membership.allow_doubling()
-            furthest = self.snapshots.furthest
-            self._move_reason = ""
-            supervisor = Supervisor(self._membership, self.snapshots, self, attempt, launch.options, self._files)
-            supervisor.run()
-            attempt += 1
-            self.results = supervisor.results
-            self.failure = supervisor.failures[0] if supervisor.failures else None
-            self.is_stopped = bool(launch.wants_stop()) and not supervisor.is_finished
-            if supervisor.is_finished or self.is_stopped:
-                return
-            if self.is_resumable and supervisor.deaths:
-                if self.snapshots.furthest > furthest:
-                    in_place = []
-                in_place.append(Death(len(in_place), attempt))
-                self._note_deaths(supervisor.deaths, in_place)
-            elif self.failure and restarts == launch.max_restarts:
-                return
-            elif self.failure:
-                restarts += 1
-                self.snapshots.forget_steps()
-                logger.warning("%s\nrestart %d of %d", self.failure.text, restarts, launch.max_restarts)
-            if self.failure and self.failure.error == "ClusterError":
-                return
-            launch.before_restart()
+        if self.is_resumable and (self._attempts or launch.is_restart):
+            self._membership.allow_doubling()
+        self._furthest = self.snapshots.furthest
+        self._move_reason = ""
+        return Supervisor(self._membership, self.snapshots, self, self._attempts, launch.options, self._files)
+
+    def _tick(self) -> None:
+        self._launch.on_tick(self.snapshots)
+        if self.snapshots.has_stepped:
+            self._tell_of_members()
+
+    def _is_end_planned(self) -> bool:
+        self._tick()
+        if self.snapshots.has_stepped and (reason := self._membership.reason_to_move()):
+            self._move_reason = reason
+            logger.warning("the ranks move at their next snapshot: %s", reason)
+        return bool(self._move_reason) or self.wants_stop()
+
+    def _halt(self, supervisor: Supervisor) -> None:
+        """Waits for a fresh snapshot, so that nothing is lost. A stop does not wait for one that may be far off."""
+        snapshots = self.snapshots
+        now = self._membership.fleet.now
+        stop_by = None
+
+        def has_halted() -> bool:
+            nonlocal stop_by
+            self._tick()
+            snapshots.request_halt()
+            if not self.wants_stop():
+                return snapshots.is_halted
+            stop_by = stop_by or now() + _LONGEST_WAIT_TO_STOP_S
+            return snapshots.is_halted or snapshots.is_between_loops or not snapshots.has_stepped or now() > stop_by
+
+        supervisor.watch(until=has_halted)
+
+    def _end_attempt(self, supervisor: Supervisor) -> None:
+        launch = self._launch
+        is_finished = supervisor.is_finished
+        supervisor.end(needs_snapshot=not is_finished or launch.options.has_checkpoint)
+        self._supervisor = None
+        self._attempts += 1
+        self.results = supervisor.results
+        self.failure = supervisor.failures[0] if supervisor.failures else None
+        self.is_stopped = self.wants_stop() and not is_finished
+        if is_finished or self.is_stopped:
+            self._has_ended = True
+        elif self.is_resumable and supervisor.deaths:
+            self._note_deaths(supervisor.deaths)
+        elif self.failure and (self._restarts == launch.max_restarts or self.failure.error == "ClusterError"):
+            self._has_ended = True
+        elif self.failure:
+            self._restarts += 1
+            self.snapshots.forget_steps()
+            logger.warning("%s\nrestart %d of %d", self.failure.text, self._restarts, launch.max_restarts)
+        launch.before_restart()
 
     def _title(self, member: Member) -> str:
         return title_of(member, self._launch.options)
 
-    def _note_deaths(self, deaths: list[tuple[Member, str]], in_place: Sequence[Death]) -> None:
+    def _note_deaths(self, deaths: list[tuple[Member, str]]) -> None:
+        if self.snapshots.furthest > self._furthest:
+            self._in_place = []
+        self._in_place.append(Death(len(self._in_place), self._attempts))
         self._deaths += [(member, reason, self.snapshots.step) for member, reason in deaths]
         self.snapshots.note_failure()
         member, reason = deaths[0]
-        if not is_hopeless(in_place):
+        self._last_death = f"{self._title(member)}: {reason}"
+        if not is_hopeless(self._in_place):
             who = "It starts" if self.is_one_device else "All ranks start"
             logger.warning("%s is dead: %s. %s again", self._title(member), reason, who)
-            return
+
+    def _give_up(self) -> None:
         step = self.snapshots.step + 1  # A rank reports most steps only at the end of the next.
         doing = f"step {step} or {step + 1}" if self.snapshots.furthest else "the script's set-up or a first step"
         text = (
-            f"{doing} keeps killing its ranks: they have been lost {len(in_place)} times in a row without getting "
-            f"further. The last was {self._title(member)}: {reason}."
+            f"{doing} keeps killing its ranks: they have been lost {len(self._in_place)} times in a row without "
+            f"getting further. The last was {self._last_death}."
         )
         self.failure = Failure(self.failure.code if self.failure else 1, "ClusterError", text)
+        self._has_ended = True
 
     # What a Supervisor asks.
 
@@ -149,24 +231,6 @@ class ScriptRun:
     def wants_stop(self) -> bool:
         return bool(self._launch.wants_stop())
 
-    def should_end_attempt(self) -> bool:
-        """Called all the time. A planned end waits for a fresh snapshot, so that nothing is lost."""
-        snapshots = self.snapshots
-        now = self._membership.fleet.now()
-        self._launch.on_tick(snapshots.latest)
-        if snapshots.has_stepped:
-            self._tell_of_members()
-        if self.wants_stop():
-            self._stop_by = self._stop_by or now + _LONGEST_WAIT_TO_STOP_S
-            snapshots.request_halt()
-            return snapshots.is_halted or snapshots.is_between_loops or not snapshots.has_stepped or now > self._stop_by
-        if snapshots.has_stepped and not self._move_reason:
-            self._move_reason = self._membership.reason_to_move()
-            if self._move_reason:
-                logger.warning("the ranks move at their next snapshot: %s", self._move_reason)
-                snapshots.request_halt()
-        return snapshots.is_halted
-
     def _tell_of_members(self) -> None:
         """Once an attempt has got going."""
         generation = self._membership.generation
@@ -177,12 +241,10 @@ class ScriptRun:
         now = self._membership.fleet.now()
         step = self.snapshots.step - 1
         if not self._places and not self.is_one_device:  # Such a script tells of its own start.
-            counts = {"workers": len(generation.workers), "servers": len(generation.servers)}
-            emit(events.FitStarted(step=step, epoch=0, nbatch=0, num_epoch=0, steps_per_epoch=None, **counts))
+            emit(self._membership.start_event(step))
 
         def about(member: Member) -> dict[str, Any]:
-            who = {"member": self._title(member), "role": member.role, "node_id": member.node_id, "pid": member.pid}
-            return who | {"workers": len(generation.workers)}
+            return member.described | {"member": self._title(member), "workers": len(generation.workers)}
 
         lost = {self._title(member) for member, _, _ in self._deaths}
         for member, reason, lost_at in self._deaths:

@@ -4,11 +4,13 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from raymx import protocol as m
-from raymx.plan.snapshots import snapshot_interval, time_between_failures
+from raymx.plan.snapshots import PEER_SNAPSHOTS_IN_A_ROW, snapshot_interval, time_between_failures
+from raymx.runtime.peer_blobs import Blobs, PeerBlobs
 from raymx.state.snapshot import ScriptSnapshot
 from raymx.wire.packet import Packet, to_frames
 
@@ -34,6 +36,7 @@ class _Request:
     marks: list[list[m.Mark]] = field(default_factory=list)  # Once the offers are known to fit.
     missing: set[str] = field(default_factory=set)
     blobs: dict[str, np.ndarray] = field(default_factory=dict)
+    on_peers: dict[str, str] = field(default_factory=dict)  # See ScriptSnapshot.
 
 
 def _jumps(marks: Sequence[m.Mark], name: str | None) -> list[tuple[int, int]]:
@@ -72,13 +75,24 @@ def _is_reached(request: _Request, clocks: Collection[m.Clock]) -> bool:
 class SnapshotCollector:
     """Asks the ranks for snapshots, and holds the latest.
 
-    It lasts through a run's restarts. A snapshot counts once every rank has reported a step after it.
+    It lasts through a run's restarts. A snapshot counts once every rank has reported a step after it. Where the servers
+    are on several nodes, they keep its blobs, and the launcher fetches those only for a checkpoint or a restart.
     """
 
     def __init__(
-        self, size: int, now: Callable[[], float], latest: ScriptSnapshot | None, tell: Callable[[str], None]
+        self,
+        size: int,
+        now: Callable[[], float],
+        latest: ScriptSnapshot | None,
+        tell: Callable[[str], None],
+        blobs: PeerBlobs,
     ) -> None:
         self.latest = latest
+        self.on_driver = latest  # The newest whose blobs are all here.
+        self.blobs = blobs
+        self._keepers: Sequence[list[str]] = ()  # By rank, the servers that keep its blobs.
+        self._peer_snapshots = 0  # Since the last was fetched.
+        self._at_loops: dict[int, Packet] = {}  # By rank, the EnterLoops that wait for the seed.
         self._stored = latest
         self._tell = tell
         self._avoided: set[str] = set()  # The sites of the loops in which a rank has declined.
@@ -112,7 +126,12 @@ class SnapshotCollector:
     def step(self) -> int:
         return max(self.steps)
 
-    def begin_attempt(self, send: Send) -> None:
+    def begin_attempt(self, send: Send, keepers: Sequence[list[str]]) -> None:
+        """What could not be fetched of the last attempt is lost."""
+        self.latest = self.on_driver
+        self.blobs.abandon_fetches()
+        self._keepers = keepers
+        self._at_loops = {}
         self.steps = [marks[-1].step for marks in self.latest.marks] if self.latest else [0] * self._size
         self.has_stepped = False
         self.is_halted = False
@@ -132,6 +151,7 @@ class SnapshotCollector:
 
     def start_over(self) -> None:
         self.latest = None
+        self.on_driver = None
         self._fingerprints.clear()
 
     def logs_of(self, rank: int) -> dict[str, int] | None:
@@ -140,6 +160,17 @@ class SnapshotCollector:
         return {name: size for mark in self.latest.marks[rank] for name, size in mark.logs.items()}
 
     def enter_loops(self, rank: int, packet: Packet) -> None:
+        """The first time, the others wait for rank 0, whose seed holds for all."""
+        self._at_loops[rank] = packet
+        if rank == 0 or self.loop_seed is not None:
+            self.open_loops()
+
+    def open_loops(self) -> None:
+        """Answers the ranks that wait, even if rank 0 is not among them."""
+        for rank in sorted(self._at_loops):
+            self._answer_entry(rank, self._at_loops.pop(rank))
+
+    def _answer_entry(self, rank: int, packet: Packet) -> None:
         if self.loop_seed is None:
             self.loop_seed = packet.message.seed
         if self._due_at is None:
@@ -155,9 +186,32 @@ class SnapshotCollector:
             self._wants_halt = True
             self._due_at = self._now()
 
+    def hurry(self) -> None:
+        """The next snapshot is due now."""
+        if self._due_at is not None:
+            self._due_at = self._now()
+
+    def fetch_latest(self, *, asks_all: bool = False) -> None:
+        """Makes it `on_driver`, in the course of some later wait."""
+        snapshot = self.latest
+        if not snapshot or not snapshot.on_peers or (self.blobs.is_fetching and not asks_all):
+            return
+
+        def receive(blobs: Blobs) -> None:
+            if self.latest and (not self.on_driver or self.on_driver.step <= snapshot.step):
+                self.on_driver = snapshot.with_blobs(blobs)
+                self.latest = self.on_driver if self.latest is snapshot else self.latest
+
+        self._peer_snapshots = 0
+        if asks_all:
+            self.blobs.abandon_fetches()
+        self.blobs.fetch(snapshot.peer_blobs, receive, asks_all=asks_all)
+
     def tend(self, running: Collection[int]) -> None:
         """Takes the snapshot under way as far as it can go, or begins the next."""
         request = self._request
+        if 0 not in running:
+            self.open_loops()
         if not running or self.is_halted or self._due_at is None:
             return
         if not request:
@@ -167,8 +221,11 @@ class SnapshotCollector:
             self._await_offers(request, running)
         elif not request.marks:
             self._collect(request, running)
-        elif not request.missing and all(self.steps[rank] > request.marks[rank][-1].step for rank in running):
+        elif all(self.steps[rank] > request.marks[rank][-1].step for rank in running) and self._has_arrived(request):
             self._adopt(request)
+
+    def _has_arrived(self, request: _Request) -> bool:
+        return not request.missing and self.blobs.has(request.on_peers.values(), copies=2)
 
     def _ask(self, running: Collection[int]) -> None:
         self._request = _Request(next(self._tickets), self._now(), self._wants_halt)
@@ -227,25 +284,43 @@ class SnapshotCollector:
             self._due_at = request.asked_at + self._interval_s / 4
         elif is_whole:
             request.marks = marks
-            for rank, offer in sorted(request.offers.items()):
-                names = {name for each in offer.marks for name in each.blobs} - request.missing
-                if names := names - (self.latest.blobs.keys() if self.latest else set()):
-                    request.missing |= names
-                    self._send(rank, m.Blobs(request.ticket, sorted(names)), ())
+            self._ask_for_blobs(request)
+
+    def _ask_for_blobs(self, request: _Request) -> None:
+        known = {*self.latest.blobs, *self.latest.on_peers} if self.latest else set()
+        for rank, offer in sorted(request.offers.items()):
+            if not (names := sorted({name for each in offer.marks for name in each.blobs} - known)):
+                continue
+            known.update(names)
+            if self._keepers:
+                request.on_peers |= {name: m.blob_name(request.ticket, name) for name in names}
+            else:
+                request.missing.update(names)
+            self._send(rank, m.Blobs(request.ticket, names, self._keepers[rank] if self._keepers else []), ())
 
     def _adopt(self, request: _Request) -> None:
         assert self.loop_seed is not None
-        known = (self.latest.blobs if self.latest else {}) | request.blobs
-        blobs = {name: known[name] for marks in request.marks for each in marks for name in each.blobs}
+        names = dict.fromkeys(name for marks in request.marks for each in marks for name in each.blobs)
+        here = (self.latest.blobs if self.latest else {}) | request.blobs
+        there = (self.latest.on_peers if self.latest else {}) | request.on_peers
+        blobs = {name: here[name] for name in names if name in here}
+        on_peers = {name: there[name] for name in names if name not in here}
         steps = [marks[-1].step for marks in request.marks]
         for rank, step in enumerate(steps):
             self._fingerprints[rank] = {at: each for at, each in self._fingerprints[rank].items() if at > step}
         next_steps = [self._fingerprints[rank].get(step + 1) for rank, step in enumerate(steps)]
-        self.latest = ScriptSnapshot(self.loop_seed, request.marks, blobs, next_steps)
+        self.latest = ScriptSnapshot(self.loop_seed, request.marks, blobs, next_steps, on_peers)
+        self.blobs.keep_only(self.latest.peer_blobs)
+        self._peer_snapshots += 1
+        if not on_peers:
+            self.on_driver = self.latest
+        elif self._peer_snapshots >= PEER_SNAPSHOTS_IN_A_ROW:
+            self.fetch_latest()
         self.is_halted = request.halts
         self._adopted = request.ticket
         self._request = None
-        sent_s = sum(each.nbytes for each in request.blobs.values()) / _HANDED_OVER_BYTES_PER_S
+        sent: list[Any] = [*request.blobs.values(), *(self.blobs.extents[name] for name in request.on_peers.values())]
+        sent_s = sum(map(len, sent)) / _HANDED_OVER_BYTES_PER_S
         cost_s = sent_s + max(each.seconds for each in request.offers.values())
         # One snapshot may be slow by chance, as when Python collects its garbage in it.
         usual_s = min(cost_s, self._last_cost_s)

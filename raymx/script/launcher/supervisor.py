@@ -1,10 +1,8 @@
 """The launcher's side of one attempt at a run: exits, deaths, and ranks that all wait for each other."""
 
-import contextlib
 import itertools
 import signal
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -12,19 +10,22 @@ import numpy as np
 
 from raymx import events
 from raymx import protocol as m
+from raymx.plan.snapshots import choose_keepers
 from raymx.runtime.members import Generation, Member
 from raymx.runtime.membership import Membership
 from raymx.runtime.waiter import Abandoned, Waiter
 from raymx.script.files.server import FileServer
+from raymx.script.launcher.deadlock import DeadlockWatch
 from raymx.script.launcher.placement import Placement
+from raymx.script.launcher.rank_variables import variables_of
 from raymx.script.launcher.snapshots import SnapshotCollector
-from raymx.script.launcher.waits import DeadlockWatch, Meetings
 from raymx.wire.packet import Packet, from_frames, to_frames
 
 _GRACE_S = 10.0  # For the other ranks to raise and end, after one has failed.
 _CLEAN_UP_S = 5.0  # For a rank to end, after it has been interrupted.
 _SLOWEST_EXIT_S = 60.0  # From a rank's last exit handler to the end of its process.
 _DYING_S = 0.2  # A member that is heard so long after another's death has not died with it.
+_SEEDLESS_S = 2.0  # For rank 0 to reach its loops, while all ranks wait.
 _ANSWER_S = 1.5  # For a member that is in doubt to be heard from: three heartbeats.
 
 
@@ -60,8 +61,6 @@ class Run(Protocol):
 
     def wants_stop(self) -> bool: ...
 
-    def should_end_attempt(self) -> bool: ...
-
 
 class Supervisor:
     """Watches one start of the ranks to its end. Each worker hosts one rank, whose number is the worker's index."""
@@ -78,8 +77,7 @@ class Supervisor:
         self.results: dict[int, Any] = {}  # By rank.
         self.failures: list[Failure] = []
         self.deaths: list[tuple[Member, str]] = []  # With the reason. None counts after the script has raised.
-        self.is_finished = False
-        self._starts_over = False
+        self._is_abandoned = False  # The run was stopped before the ranks began, or they must start over.
         self._membership = membership
         self._snapshots = snapshots
         self._run = run
@@ -95,7 +93,6 @@ class Supervisor:
         self._lingering: set[Member] = set()
         self._dead: set[Member] = set()  # Servers too.
         self._exit_due: dict[Member, tuple[float, str]] = {}  # When a rank's process must have ended, and why.
-        self._meetings = Meetings(self._net, membership.settings.least, snapshots.enter_loops)
         self._deadlock = DeadlockWatch(membership.settings.timeout_s)
         self._needs_servers = not options.one_device  # Few such scripts make a store. One that does will miss it.
         self._unneeded: list[tuple[Member, str]] = []  # The servers that have died, with the reason.
@@ -104,7 +101,7 @@ class Supervisor:
             m.Hello: self._on_hello,
             m.RankStatus: self._on_status,
             m.Place: self._on_place,
-            **dict.fromkeys((m.Barrier, m.EnterLoops), self._on_meeting),
+            m.EnterLoops: self._on_enter_loops,
             **dict.fromkeys((m.Clock, m.Offer, m.Decline, m.Blobs, m.Fingerprint), self._on_snapshot),
             m.Warn: lambda member, message, packet: run.warn(message),
             m.Happened: lambda member, message, packet: run.pass_on(from_frames(packet.arrays)),
@@ -120,45 +117,93 @@ class Supervisor:
             m.Failed: self._on_failed,
             m.Unreachable: self._on_unreachable,
         }
-        self._waiter = Waiter(membership, dict.fromkeys(self._handlers, self._handle), run.report_wait)
+        handlers = dict.fromkeys(self._handlers, self._handle) | snapshots.blobs.handlers
+        self._waiter = Waiter(membership, handlers, run.report_wait)
 
-    def run(self) -> None:
-        """Returns when every rank has ended, or soon after the first failure. Only the servers are left."""
+    def await_members(self) -> None:
+        """Starts new workers, beside the servers that the last attempt has left."""
         membership = self._membership
         servers_left = list(membership.members.values())
         membership.load(None, None)
-        self._snapshots.begin_attempt(self._send_to_rank)
         self._files.begin_attempt()
+        if servers_left:
+            self._replace_stuck_servers(servers_left)
         try:
-            with contextlib.suppress(Abandoned):
-                if servers_left:
-                    self._replace_stuck_servers(servers_left)
-                self._begin()
-            while self._unexited and not self._is_over():
-                self._listen()
-                self._look_for_deadlock()
-            self.is_finished = bool(self._generation.workers) and not (self._unexited or self.failures)
-        except (KeyboardInterrupt, SystemExit):
-            with contextlib.suppress(Exception):  # The signal may have cut a message in two, or ended Ray.
-                self._interrupt_ranks()
-            raise
-        if self._is_lost:
-            self._lose_the_silent()
-        elif self._run.wants_stop() or self.failures:  # Ranks that will start again must not wind up their work.
-            self._interrupt_ranks()
-        membership.end_workers()
+            self._waiter.for_members(gives_up=self._gives_up_waiting)
+        except Abandoned:
+            self._is_abandoned = True
+            return
+        if membership.is_hopeless:
+            raise membership.hopeless_error("starting up")
+
+    def _gives_up_waiting(self) -> bool:
+        return bool(self.failures) or self._run.wants_stop()
+
+    def begin(self) -> None:
+        """Forms the generation, and has the ranks run the script from the latest snapshot."""
+        membership = self._membership
+        membership.stop_staffing()
+        generation = membership.form_generation(keeps_order=True)
+        self._generation = generation
+        self._placement = Placement(generation, membership.settings.cpus)
+        self._running = set(generation.workers)
+        self._unexited = set(self._running)
+        pairs = choose_keepers([server.node_id for server in generation.servers])
+        homes = [generation.servers.index(generation.homes[worker.name]) for worker in generation.workers]
+        keepers = [[generation.servers[at].name for at in pairs[home]] for home in homes] if pairs else []
+        self._snapshots.begin_attempt(self._send_to_rank, keepers)
+        for worker in self._running & self._greeted:
+            self._send_begin(worker)
+
+    def watch(self, until: Callable[[], bool]) -> None:
+        """Returns when the attempt is over, or `until()` holds while no rank has failed."""
+        while not self.is_over:
+            if not self.failures:
+                self._snapshots.tend([worker.index for worker in self._running])
+                if until():
+                    return
+            self._listen()
+            self._look_for_deadlock()
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._generation.workers)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether every rank has ended, or the others have had their time after a failure."""
+        if self._is_abandoned or (self.has_begun and not self._unexited):
+            return True
+        return bool(self.failures) and (self._is_lost or self._net.listened_s > self._failed_at + _GRACE_S)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.has_begun and not (self._unexited or self.failures)
 
     @property
     def _is_lost(self) -> bool:
         return bool(self.deaths) and self._run.is_resumable
 
-    def _is_over(self) -> bool:
-        if self.failures:
-            return self._is_lost or self._net.listened_s > self._failed_at + _GRACE_S
-        if self._starts_over:
-            return True
-        self._snapshots.tend([worker.index for worker in self._running])
-        return self._run.should_end_attempt()
+    def end(self, *, needs_snapshot: bool) -> None:
+        """Ends the ranks that are left. Only the servers stay."""
+        if self._is_lost:
+            self._lose_the_silent()
+        if needs_snapshot:
+            self._fetch_snapshot()
+        # Ranks that will start again must not wind up their work.
+        if not self._is_lost and (self._run.wants_stop() or self.failures):
+            self.interrupt_ranks()
+        self._membership.end_workers()
+
+    def _fetch_snapshot(self) -> None:
+        """The next attempt may have other servers. One that is stuck in the script's optimizer never answers."""
+        membership = self._membership
+        self._snapshots.fetch_latest(asks_all=True)
+        while self._snapshots.blobs.is_fetching:
+            self._listen()
+            for server in membership.servers:
+                if server.beat.busy_s > membership.settings.timeout_s:
+                    membership.declare_failed(server, f"it is stuck at {server.beat.where}")
 
     def _lose_the_silent(self) -> None:
         """A node's members die together, but are not found out together. The next attempt must avoid that node."""
@@ -182,7 +227,7 @@ class Supervisor:
             return [each for each in servers if membership.is_alive(each) and each.job != membership.job]
 
         self._fail_after_waiting(unloaded, "it has not answered since the ranks ended")
-        self._listen()  # This starts their replacements, so that `_begin` waits for them.
+        self._listen()  # This starts their replacements, so that `await_members` waits for them.
 
     def _fail_after_waiting(self, silent: Callable[[], list[Member]], reason: str) -> None:
         """Listens briefly, and declares failed the members that `silent` still lists then."""
@@ -192,19 +237,6 @@ class Supervisor:
         for member in silent():
             self._membership.declare_failed(member, reason)
 
-    def _begin(self) -> None:
-        membership = self._membership
-        self._waiter.for_members(gives_up=lambda: self.failures or self._run.wants_stop())
-        if membership.is_hopeless:
-            raise membership.hopeless_error("starting up")
-        membership.stop_staffing()
-        self._generation = membership.form_generation(keeps_order=True)
-        self._placement = Placement(self._generation, membership.settings.cpus)
-        self._running = set(self._generation.workers)
-        self._unexited = set(self._running)
-        for worker in self._running & self._greeted:
-            self._send_begin(worker)
-
     def _listen(self) -> None:
         self._waiter.listen()
         for member, (due_at, reason) in list(self._exit_due.items()):
@@ -213,7 +245,7 @@ class Supervisor:
         for member, reason in self._membership.take_failures():
             self._on_death(member, reason)
 
-    def _interrupt_ranks(self) -> None:
+    def interrupt_ranks(self) -> None:
         for worker in self._running:
             self._net.send(worker.name + m.RANK_SUFFIX * self._options.has_checkpoint, m.Interrupt())
         deadline = self._net.listened_s + _CLEAN_UP_S
@@ -247,22 +279,10 @@ class Supervisor:
 
     def _send_begin(self, worker: Member) -> None:
         generation = self._generation
-        nodes_before = Counter(each.node_id for each in generation.workers[: worker.index])
-        variables = {
-            "DMLC_ROLE": "worker",
-            "DMLC_NUM_WORKER": len(generation.workers),
-            "DMLC_NUM_SERVER": len(generation.servers),
-            "DMLC_WORKER_ID": worker.index,
-            "DMLC_TASK_ID": worker.index,
-            "DMLC_LOCAL_RANK": nodes_before[worker.node_id],
-            "DMLC_NUM_ATTEMPT": self._attempt,
-            "DMLC_PS_ROOT_URI": self._net.peer.host,
-            "DMLC_PS_ROOT_PORT": self._net.peer.port,
-        }
-        environment = {name: str(value) for name, value in variables.items()}
         servers = [server.peer for server in generation.servers if server.peer]
         node_ids = [each.node_id for each in generation.workers]
         nodes = list(map(node_ids.index, node_ids))
+        environment = variables_of(worker.index, nodes, len(servers), self._attempt, self._net.peer)
         logs = self._snapshots.logs_of(worker.index)
         begin = m.Begin(generation.number, worker.index, len(nodes), servers, environment, self._options, nodes, logs)
         self._tell_ranks([worker], begin)
@@ -273,19 +293,15 @@ class Supervisor:
     def _on_place(self, worker: Member, message: m.Place, packet: Packet) -> None:
         self._answer(packet, to_frames(self._placement.place(message)))
 
-    def _on_meeting(self, worker: Member, message: m.Request, packet: Packet) -> None:
-        self._meetings.add(worker.index, packet)
-        self._answer_meetings()
-
-    def _answer_meetings(self) -> None:
+    def _on_enter_loops(self, worker: Member, message: m.EnterLoops, packet: Packet) -> None:
         if not self.failures:  # Otherwise the ranks are told of that.
-            self._meetings.answer_ready({worker.index for worker in self._running})
+            self._snapshots.enter_loops(worker.index, packet)
 
     def _on_snapshot(self, worker: Member, message: m.Message, packet: Packet) -> None:
         self._snapshots.handle(worker.index, packet)
 
     def _on_start_over(self, worker: Member, message: m.StartOver, packet: Packet) -> None:
-        self._starts_over = True
+        self._is_abandoned = True
         self._snapshots.start_over()
         text = f"{self._title(worker)} cannot get back to its snapshot, so the script starts over: {message.reason}"
         self._run.warn(m.Warn("InexactResumeWarning", text))
@@ -328,6 +344,8 @@ class Supervisor:
     def _look_for_deadlock(self) -> None:
         running = [worker.index for worker in self._running]
         beats = [server.beat for server in self._generation.servers]
+        if self._deadlock.standstill_s(self._net.listened_s, running, beats) > _SEEDLESS_S and not self.failures:
+            self._snapshots.open_loops()  # Rank 0 may be waiting for those that wait for its seed.
         for message in self._deadlock.look(self._net.listened_s, running, beats):
             self._tell_of_stop(message)
 
@@ -354,7 +372,6 @@ class Supervisor:
         self.results[worker.index] = pickled and pickled.open()
         self._deadlock.statuses.pop(worker.index, None)
         self._tell_of_stop(m.Stopped(worker.index, done.rounds, has_exited=True))
-        self._answer_meetings()
         reason = f"its process has not ended {_SLOWEST_EXIT_S:g} s after its last exit handler"
         self._exit_due[worker] = (self._net.listened_s + _SLOWEST_EXIT_S, reason)
 
@@ -375,10 +392,9 @@ class Supervisor:
         elif worker in self._running:  # By os._exit(0). Its last RankStatus says how many rounds it has pushed in.
             self._running.discard(worker)
             self.results[worker.index] = None
-            self._answer_meetings()
         self._unexited.discard(worker)
         if worker not in self._lingering:
-            self._membership.remove(worker)
+            self._membership.remove(worker, is_reusable=bool(message.code))
 
     def _on_failed(self, member: Member, message: m.Failed, packet: Packet) -> None:
         if member.role == "server" and message.job != self._membership.job:

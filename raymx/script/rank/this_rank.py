@@ -1,6 +1,7 @@
 """Connects the script's calls, and MXNet's, to the parts that serve them."""
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -26,6 +27,7 @@ from raymx.script.resumable.snapshots import SnapshotSender
 from raymx.script.resumable.tracker import Tracker
 from raymx.script.resumable.wrappers import wrap
 from raymx.shipping.files import Places
+from raymx.variables import results
 from raymx.variables.values import Texts
 
 
@@ -96,6 +98,8 @@ class ThisRank:
 
     def check_resumed(self) -> None:
         self._tracker.finish()
+        if self._options.results:
+            results.write(self._options.results, f"rank {self.number}, at the end", vars(sys.modules["__main__"]))
 
     def close(self) -> None:
         """The script has ended, so nothing that it has left open may wait for the other ranks."""

@@ -18,7 +18,7 @@ class Saved(NamedTuple):
     """A mark, with the bytes that it names."""
 
     mark: m.Mark
-    blobs: dict[str, np.ndarray]  # Emptied once the launcher has them.
+    blobs: dict[str, np.ndarray]  # Emptied once the launcher or the servers have them.
 
 
 class SnapshotSender:
@@ -108,4 +108,10 @@ class SnapshotSender:
         ticket, saved = self._offered
         if ticket == message.ticket:
             blobs = {name: blob for each in saved for name, blob in each.blobs.items()}
-            self._client.net.send_snapshot(message, [blobs[name] for name in message.names])
+            arrays = [blobs[name] for name in message.names]
+            for keeper in message.keepers:
+                self._client.net.send(
+                    keeper, m.KeepBlobs([m.blob_name(ticket, name) for name in message.names]), arrays
+                )
+            if not message.keepers:
+                self._client.net.send_snapshot(message, arrays)

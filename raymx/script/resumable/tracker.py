@@ -29,6 +29,7 @@ from raymx.script.resumable.marks import NotRestored, Registry, Stores, Variable
 from raymx.script.resumable.seeds import FetchStreams, Seeds
 from raymx.script.resumable.snapshots import Saved, SnapshotSender
 from raymx.seeding import restore_state, save_state
+from raymx.variables import results
 from raymx.variables.arrays import Blobs
 from raymx.variables.values import Texts
 from raymx.wire.packet import from_frames
@@ -295,6 +296,9 @@ class Tracker:
     def _take_end(self, loop: Loop) -> Saved | None:
         """Only a loop that comes after it needs this. Without it, a restart goes on from its last snapshot."""
         self._fingerprints.flush()
+        if self._options.results and loop.parent is self._script:
+            variables = frames.Scopes(loop.holders, {}).read()
+            results.write(self._options.results, f"rank {self._rank}, after the loop at {loop.site}", variables)
         is_needed = loop.parent is self._script or loop.site in self._followed_sites
         is_room = len(loop.parent.finished) < MOST_FINISHED_LOOPS
         return self._take(loop, is_end=True) if is_needed and is_room and loop.variables and not self._ahead else None
