@@ -2,8 +2,8 @@
 VENV ?= $(or $(VIRTUAL_ENV),.venv)
 PYTHON ?= python3
 BIN := $(abspath $(VENV))/bin
-# A command to run everything that starts Ray under, such as one that cuts it off from the network.
-WRAP ?=
+# Whatever may start Ray runs under this, which cuts it off from the network.
+WRAP ?= $(abspath lab/seal)
 RUN := PATH="$(BIN):$$PATH" $(WRAP)
 HOROVOD := .venv-horovod
 ZOO := .venv-zoo
@@ -12,7 +12,7 @@ BENCHMARKS := halves one_device coordinator softmax footprint startup faults rep
 .PHONY: demo test test-slow test-cluster test-zoo test-horovod lint bench bench-quick bench-steps horovod soak env-%
 
 demo: env-examples
-	$(RUN) python examples/digits.py
+	PATH="$(BIN):$$PATH" python examples/digits.py
 
 test: env-test
 	$(RUN) pytest -n 2 --dist loadscope -m 'not slow' tests/unit tests/simulated tests/compatibility
@@ -22,15 +22,17 @@ test-slow: env-test
 	$(RUN) pytest -n 2 --dist loadscope tests/processes
 
 # GluonTS needs an older NumPy than users are likely to have, so it gets an environment of its own.
-test-zoo:
+env-zoo:
 	@$(PYTHON) .ci/environment.py $(ZOO) zoo
+
+test-zoo: env-zoo
 	PATH="$(abspath $(ZOO))/bin:$$PATH" $(WRAP) pytest -m zoo
 
 test-horovod: env-test horovod
 	$(RUN) pytest -m horovod
 
 test-cluster: env-test
-	@echo "This needs root, sshd, rsync and iproute2, and the test hosts' launcher in ../shared/bin."
+	@echo "This needs root, sshd, rsync, iproute2, nftables and procps."
 	PATH="$(BIN):$$PATH" pytest -m hosts
 
 lint: env-lint

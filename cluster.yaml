@@ -1,7 +1,8 @@
 # Three Debian or Ubuntu machines that you can reach by ssh. Edit the addresses and the login; then, in this folder:
 #
 #   ray up -y cluster.yaml
-#   ray submit cluster.yaml examples/digits.py
+#   raymx submit --cluster cluster.yaml examples/digits.py
+#   raymx logs --cluster cluster.yaml digits --follow
 #   ray down -y cluster.yaml
 cluster_name: raymx
 
@@ -51,6 +52,8 @@ head_start_ray_commands:
     RAY_enable_autoscaler_v2=0
     RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=1000 RAY_health_check_failure_threshold=3
     ray start --head --port=6379 --include-dashboard=false --autoscaling-config=~/ray_bootstrap_config.yaml
+  # This starts the registry of submitted runs, so those that are unfinished go on after the head's reboot.
+  - raymx list
 
 worker_start_ray_commands:
   - ray stop

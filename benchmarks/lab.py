@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-LAUNCHER = ROOT.parent / "shared/bin/hosts"
+SHELL = [ROOT / "lab/seal", "unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "bash", ROOT / "lab/hosts.sh"]
 
 
 def lacking() -> str:
-    tools = [tool for tool in ("ip", "tc", "rsync", "/usr/sbin/sshd", LAUNCHER) if not shutil.which(tool)]
+    tools = [tool for tool in ("ip", "tc", "rsync", "/usr/sbin/sshd", "pgrep") if not shutil.which(tool)]
     needs = ["root"] * (os.geteuid() != 0) + [str(tool) for tool in tools]
-    return f"the test hosts need {', '.join(needs)} (Debian: iproute2, openssh-server and rsync)" * bool(needs)
+    return f"the test hosts need {', '.join(needs)} (Debian: iproute2, openssh-server, procps and rsync)" * bool(needs)
 
 
 class Lab:
@@ -26,7 +26,7 @@ class Lab:
         self._lock = threading.Lock()
         environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "errors": "replace"}
-        self._shell = subprocess.Popen([LAUNCHER, Path(__file__).with_name("bridge.sh")], env=environment, **pipes)
+        self._shell = subprocess.Popen(SHELL, env=environment, **pipes)
 
     def run(self, command: str, code: int | None = 0) -> str:
         lines = []

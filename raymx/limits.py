@@ -9,12 +9,26 @@ import psutil
 from raymx.errors import InputError
 
 
+def cgroup_limits(root: Path) -> list[int]:
+    """On memory: those of this process's control group and of the groups above it, under either version."""
+    limits = []
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            folder, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+            for above in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
+                with contextlib.suppress(OSError, ValueError):  # Without a limit the file says "max".
+                    limits.append(int((root / "sys/fs/cgroup" / folder / above / name).read_text()))
+    return limits
+
+
 def memory_bytes() -> int:
     """The most that this process could ever hold: the least of the machine's, its container's and its own limit."""
     swap = psutil.swap_memory().total
     limits = [psutil.virtual_memory().total + swap]
-    with contextlib.suppress(OSError, ValueError):  # Without a limit the file says "max".
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) + swap)
+    limits += [each + swap for each in cgroup_limits(Path("/"))]
     if (own := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         limits.append(own)
     return min(limits)

@@ -39,7 +39,9 @@ def shared():
     """Real data and other people's models, which are kept beside the checkout."""
     from tests.support import SHARED, require
 
-    require(SHARED.is_dir(), f"{SHARED} is not there")
+    require(
+        SHARED.is_dir(), f"it needs other people's data and models, and {SHARED} is not there. See CONTRIBUTING.md."
+    )
     return SHARED
 
 

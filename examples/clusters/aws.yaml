@@ -2,7 +2,7 @@
 # From the checkout's top level:
 #
 #   ray up -y examples/clusters/aws.yaml
-#   ray submit examples/clusters/aws.yaml examples/clusters/train.py s3://YOUR-BUCKET/digits
+#   raymx submit --cluster examples/clusters/aws.yaml examples/clusters/train.py s3://YOUR-BUCKET/digits
 cluster_name: raymx
 max_workers: 8
 idle_timeout_minutes: 5
@@ -64,6 +64,7 @@ head_start_ray_commands:
     RAY_TLS_CA_CERT=~/.ray/tls/ca.pem RAY_TLS_SERVER_CERT=~/.ray/tls/node.pem RAY_TLS_SERVER_KEY=~/.ray/tls/node.key'
     >> ~/.bashrc)
   - ray start --head --port=6379 --include-dashboard=false --autoscaling-config=~/ray_bootstrap_config.yaml
+  - raymx list # Submitted runs that are unfinished go on after the head's reboot.
 
 worker_start_ray_commands:
   - ray stop

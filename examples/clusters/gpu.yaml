@@ -55,6 +55,7 @@ head_start_ray_commands:
     RAY_enable_autoscaler_v2=0
     RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=1000 RAY_health_check_failure_threshold=3
     ray start --head --port=6379 --include-dashboard=false --autoscaling-config=~/ray_bootstrap_config.yaml
+  - raymx list # Submitted runs that are unfinished go on after the head's reboot.
 
 worker_start_ray_commands:
   - ray stop

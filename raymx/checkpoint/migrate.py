@@ -7,7 +7,6 @@ import msgspec
 from raymx.checkpoint import format, script_format
 from raymx.checkpoint.folder import Folder
 from raymx.shipping.tasks import Call, Script
-from raymx.state import nesting
 from raymx.state.snapshot import ScriptSnapshot, Snapshot
 
 
@@ -25,6 +24,8 @@ def read(folder: Folder, name: str, *, maps: bool) -> tuple[dict[str, Any], Snap
 
 
 def _from_plain_json(state: Any) -> dict[str, Any]:
+    from raymx.state import nesting  # It imports MXNet, which a script's launcher does without.
+
     form, _ = nesting.flatten(state)
     return {"form": form, "arrays": []}
 

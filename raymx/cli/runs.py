@@ -20,7 +20,7 @@ from raymx.cli import exit_code_of, launch
 from raymx.cli.parser import parse
 from raymx.cluster import environment, internals
 from raymx.detached import client, files, remote
-from raymx.detached.record import UNFINISHED, RunFolder, Spec, Status
+from raymx.detached.record import UNFINISHED, Records, RunFolder, Spec, Status
 from raymx.errors import InputError
 from raymx.settings import check_count
 from raymx.shipping.files import is_within
@@ -48,6 +48,9 @@ def run(options: argparse.Namespace) -> int | None:
         return remote.run_on_head(options.cluster, ["raymx", *_without_cluster(options.words)])
     commands = {"list": _list, "status": _status, "logs": _logs, "resize": _resize, "stop": _stop, "resume": _resume}
     is_reading = options.command in ("list", "status", "logs")
+    if not is_reading and not internals.running_cluster():  # Before a private Ray is started for nothing.
+        has_ended = Records().status(options.name).state not in UNFINISHED
+        is_reading = has_ended and options.command == "stop"
     with client.for_reading() if is_reading else client.connected() as runs:
         return commands[options.command](runs, options)
 
@@ -219,10 +222,12 @@ def _resize(runs: client.Runs, options: argparse.Namespace) -> None:
     print(f"{options.name} takes that number of workers from its next step on.")
 
 
-def _stop(runs: client.Runs, options: argparse.Namespace) -> None:
+def _stop(runs: Any, options: argparse.Namespace) -> None:
     was_under_way = runs.status(options.name).state in UNFINISHED
-    runs.stop(options.name)
-    status = runs.await_status(options.name, lambda status: False)
+    if was_under_way:
+        runs.stop(options.name)
+        runs.await_status(options.name, lambda status: False)
+    status = runs.status(options.name)
     going_on = f" `raymx resume {status.name}` goes on from there." if status.state == "stopped" else ""
     print(f"{status.name} {'has' if was_under_way else 'had'} {status.state} at step {status.step:,}.{going_on}")
 

@@ -64,7 +64,7 @@ class LocalFleet:
         check_count("in local mode, workers", most or 1, most=_MOST_WORKERS)
         self._slots = most or 1
 
-    def share_of_cluster(self) -> Share:
+    def share_of_cluster(self, workers: int) -> Share:
         return Share()
 
     def withdraw(self) -> None:

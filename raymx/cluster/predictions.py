@@ -14,6 +14,7 @@ from raymx.batch import Batch
 from raymx.cluster.connection import Connection
 from raymx.data.ray_data import ColumnReader, Columns, RayDataStream
 from raymx.errors import InputError, listing
+from raymx.network import cuda
 from raymx.network.outputs import runs_of
 from raymx.network.program import Device, Predictor, Program, measure_outputs
 from raymx.plan.rows import derive_seed
@@ -39,8 +40,9 @@ def with_predictions(feed: RayDataStream, job: PredictionJob, workers: Workers) 
     connection = Connection(verbose=False)
     add_outputs = _AddOutputs(ray.put(shipping.pack(job, "the model")))
     weakref.finalize(add_outputs, connection.close)  # A Ray that the Trainer has started must outlive it too.
-    gpus = {"num_gpus": 1} if workers.device == "gpu" else {}
-    return feed.iterable.map_batches(add_outputs, batch_size=None, batch_format="numpy", **gpus)
+    # Ray Data gives a task with a GPU no whole blocks.
+    how = {"num_gpus": 1, "batch_size": 16 * job.batch_size} if workers.device == "gpu" else {"batch_size": None}
+    return feed.iterable.map_batches(add_outputs, batch_format="numpy", **how)
 
 
 class _AddOutputs:
@@ -67,6 +69,8 @@ class _Loaded:
 
     def __init__(self, job: PredictionJob) -> None:
         self.job = job
+        if job.device.ctx.device_type == "gpu":
+            cuda.prepare()
         self._predictor: Predictor = job.program.predictor(job.values, job.device)
         self._rules: list[RowRule] = []
 

@@ -61,6 +61,7 @@ class RayFleet:
         self._title = f"the run {run.orders.name!r}" if run else f"{os.path.basename(sys.argv[0])} (pid {os.getpid()})"
         self._lasting_prefix = f"{run.orders.actor_prefix}{secrets.token_hex(4)}/" if run else ""
         self._worker_nodes: dict[str, str] = {}  # By worker, its node.
+        self._started_workers = 0
         self._actors: dict[str, Any] = {}
         self._endings: dict[str, futures.Future[Any]] = {}  # By name, the result of its `run`.
         self._shared: dict[int, tuple[Role, Any]] = {}
@@ -136,7 +137,7 @@ class RayFleet:
 
     def _tend(self) -> None:
         """On the watcher's thread."""
-        self._demand.renew(len(self._worker_nodes))
+        self._demand.renew(self._started_workers)
 
     def check_room(self, workers: int) -> None:
         most = self._most
@@ -159,13 +160,14 @@ class RayFleet:
         self._most = most
         self._nodes = self._survey()
         if not self.is_private and not self._group:
-            claim = Claim(self._title, self._reserved(), least, most, len(self._worker_nodes))
+            claim = Claim(self._title, self._reserved(), least, most, self._started_workers)
             self._demand.ask_for(self._workers.demand, claim)
 
     def _reserved(self) -> dict[str, float]:
         return {name: each for name, each in self._workers.demand.items() if name != "CPU" or not self.leaves_cpus}
 
-    def share_of_cluster(self) -> Share:
+    def share_of_cluster(self, workers: int) -> Share:
+        self._started_workers = workers
         return self._demand.share
 
     def withdraw(self) -> None:
@@ -218,7 +220,7 @@ class RayFleet:
         slots = [node.slots for node in self._nodes if node.slots]
         return self._most > max(slots, default=0) if self._most else len(slots) > 1
 
-    def _start(self, name: str, kind: type, node_id: str, *, reserves: bool, **options: Any) -> Any:
+    def _start(self, name: str, kind: type, node_id: str, /, *, reserves: bool, **options: Any) -> Any:
         demand = self._workers.demand if reserves else {}
         strategy: Any = NodeAffinitySchedulingStrategy(node_id, soft=False)
         if self._group and reserves:

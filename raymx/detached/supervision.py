@@ -102,7 +102,7 @@ class Supervision:
         ]
         if own:
             self._awaited_since = None
-            return self._host_node if self._host and self._host_node in own else own[-1]
+            return head if head in own else own[-1]
         self._awaited_since = now if self._awaited_since is None else self._awaited_since
         self._status.state = "waiting"
         self._status.detail = f"its node, {self._spec.host}, to join"

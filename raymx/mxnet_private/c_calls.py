@@ -1,4 +1,4 @@
-"""Hooks on the seeds, the paths and the devices that a script passes to MXNet's C library."""
+"""Hooks on the seeds and the paths that a script passes to MXNet's C library."""
 
 import os
 from collections.abc import Callable
@@ -50,14 +50,3 @@ def before_file_access(note: Callable[[str, bool], None]) -> None:
         return read_image(filename, *arguments, **options)
 
     patches.replace(mx.nd._internal, "_cvimread", noting_read_image)
-
-
-def alias_gpu(number: int, actual: int) -> None:
-    """From now on, `mx.gpu(number)` is GPU `actual`."""
-    make = mx.Context.__init__
-
-    def aliased(context: Any, device_type: Any, device_id: int = 0) -> None:
-        is_aliased = isinstance(device_type, str) and (device_type, device_id) == ("gpu", number)
-        make(context, device_type, actual if is_aliased else device_id)
-
-    patches.replace(mx.Context, "__init__", aliased)

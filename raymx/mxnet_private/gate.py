@@ -5,8 +5,11 @@ how a pass begins before its last weights are there.
 This uses MXNet's C API as Horovod does, and relies on the layout of two of its structs.
 """
 
+import contextlib
 import ctypes
 import itertools
+import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -32,6 +35,7 @@ _HOST = (ctypes.c_int * 2)(1, 0)  # mxnet::Context::CPU(0).
 _make_runtime_error = ctypes.CDLL("libstdc++.so.6")._ZNSt13runtime_errorC1EPKc
 _waiting: dict[int, Callable[[Release], None]] = {}
 _numbers = itertools.count(1)
+_forking = threading.RLock()  # No thread may begin a hold between a fork's wait and the fork itself.
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(_OnComplete), ctypes.c_void_p)
@@ -54,11 +58,24 @@ def hold(arrays: Sequence[Any], priority: int, action: Callable[[Release], None]
     """Once all earlier work on `arrays` is done, call `action(release)`. Later work waits for `release(error)`."""
     _waiting[number := next(_numbers)] = action
     handles = mx.base.c_handle_array(arrays)
-    mx.base.check_call(
-        LIBRARY.MXEnginePushAsyncND(
-            _begin, ctypes.c_void_p(number), None, _HOST, None, 0, handles, len(arrays), None, priority, b"raymx", False
+    how = (None, priority, b"raymx", False)
+    with _forking:
+        mx.base.check_call(
+            LIBRARY.MXEnginePushAsyncND(
+                _begin, ctypes.c_void_p(number), None, _HOST, None, 0, handles, len(arrays), *how
+            )
         )
-    )
+
+
+def finish_before_forks() -> None:
+    """Inside `fork()`, MXNet waits for all its operators with the GIL held. Ours need it in order to end."""
+
+    def finish() -> None:
+        _forking.acquire()
+        with contextlib.suppress(Exception):  # A store raises its failure again at its next use.
+            mx.nd.waitall()
+
+    os.register_at_fork(before=finish, after_in_parent=_forking.release, after_in_child=_forking.release)
 
 
 def hold_until(arrays: Sequence[Any], moment: "Future[None]") -> None:

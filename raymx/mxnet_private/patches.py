@@ -1,4 +1,4 @@
-"""The registry of all that raymx replaces in MXNet. Nothing is replaced on import, only when a run first needs it."""
+"""The registry of all that raymx replaces in MXNet and tqdm. Each patch waits until a run first needs it."""
 
 import contextlib
 import functools

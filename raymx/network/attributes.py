@@ -73,6 +73,22 @@ def gluon_objects_in(thing: Any, seen: set[int]) -> Iterator[Any]:
                 yield from gluon_objects_in(held, seen)
 
 
+def names_array_elsewhere(thing: Any, seen: set[int] | None = None) -> bool:
+    """Whether it is, holds or names an NDArray that is not on the current context."""
+    seen = set() if seen is None else seen
+    if id(thing) in seen or type(thing) in _SCALARS or isinstance(thing, _GLUON):
+        return False
+    seen.add(id(thing))
+    if isinstance(thing, mx.nd.NDArray):
+        return thing.ctx != mx.current_context()
+    return any(names_array_elsewhere(held, seen) for held in _held_by(thing))
+
+
+def copy_of_loss(loss: Any) -> Any:
+    """For a Symbol's. The arrays that it holds or names are on the current context."""
+    return shipping.clone(loss, "the loss", copies=names_array_elsewhere, shares_arrays=False)
+
+
 def gluon_objects_held_by(thing: Any) -> list[Any]:
     seen = {id(thing)}
     return [found for held in _held_by(thing) for found in gluon_objects_in(held, seen)]
@@ -327,8 +343,12 @@ class Attributes:
         return Variables(self.export(list(filter(is_outside_the_block, changed))), _THIS_PROCESS)
 
     def take_variables(self, variables: Variables) -> None:
+        """Those that hold arrays follow a worker to its GPU, which is the current context."""
         if variables.process != _THIS_PROCESS:
             self.take(variables.exported)
+        if variables.process != _THIS_PROCESS and mx.current_context().device_type != "cpu":
+            elsewhere = {name: value for name, value in self.read().items() if names_array_elsewhere(value)}
+            self.write(shipping.clone(elsewhere, "a variable", shares_arrays=False))
 
 
 def _own_attributes(owner: Any) -> dict[str, Any]:
@@ -387,14 +407,18 @@ def blank_copy(block: Any, loss: Any, *, keeps_graphs: bool = False) -> tuple[An
     """A copy of both, and their parameters, which have no values. Either may be None.
 
     A function that names one of their Blocks, as a loss with a penalty on weights does, is copied and names the copy.
-    Unless it `keeps_graphs`, hybridized layers trace themselves anew.
+    The arrays that they hold or name are on the current context. Unless it `keeps_graphs`,
+    hybridized layers trace themselves anew.
     """
     copied = {id(each) for each in (*layers_of(block, loss), *parameters_of(block, loss).values())}
 
     def names_one(function: FunctionType) -> bool:
         return any(id(each) in copied for each in gluon_objects_in(function, set()))
 
-    block, loss = shipping.clone((block, loss), "the Block", copies=names_one, shares_arrays=False)
+    def is_copied(function: FunctionType) -> bool:
+        return names_one(function) or names_array_elsewhere(function)
+
+    block, loss = shipping.clone((block, loss), "the Block", copies=is_copied, shares_arrays=False)
     parameters = parameters_of(block, loss)
     for parameter in parameters.values():
         gluon_parameters.densify(parameter)

@@ -1,5 +1,6 @@
-"""Whether this process has a CUDA build of MXNet."""
+"""Making a process ready to compute on a GPU."""
 
+import os
 import re
 import socket
 from importlib import metadata
@@ -7,6 +8,7 @@ from importlib import metadata
 import mxnet as mx
 
 from raymx.errors import InputError
+from raymx.mxnet_private import gpus
 
 
 def missing_build() -> str | None:
@@ -27,4 +29,11 @@ def missing_build() -> str | None:
 
 def require_build() -> None:
     if problem := missing_build():
-        raise InputError(f'Workers(device="gpu") needs a CUDA build of MXNet on {socket.gethostname()}: {problem}.')
+        raise InputError(f'device="gpu" needs a CUDA build of MXNet on {socket.gethostname()}: {problem}.')
+
+
+def prepare() -> None:
+    """For a member. A user who has turned MXNet's own determinism off gets cuDNN's faster dropout too."""
+    require_build()
+    if os.environ.get("MXNET_ENFORCE_DETERMINISM") == "1":
+        gpus.keep_dropout_from_cudnn()

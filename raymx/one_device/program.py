@@ -122,6 +122,8 @@ class BlockCallProgram(PassProgram):
 
     def open(self, weights: Sequence[Any]) -> Network:
         block, parameters = self.copy()
+        if mx.current_context().device_type != "cpu":
+            Attributes(block, None).take_variables(self.variables)
         for name, array in zip(self.names, weights):
             gluon_parameters.adopt(parameters[name], self.modes.numpy.convert(array))
         return lambda inputs: arrays_in(block.forward(*self.arguments.fill(inputs)))

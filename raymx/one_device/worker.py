@@ -33,7 +33,7 @@ class PassWorker:
 
     def __init__(self, net: Network, broadcasts: Broadcasts, job: p.PassJob) -> None:
         if job.device == "gpu":
-            cuda.require_build()
+            cuda.prepare()
         self.generation = 0
         self._net = net
         self._broadcasts = broadcasts

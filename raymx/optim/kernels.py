@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numba import carray, types
 
-from raymx.jit import instruction, kernel
 from raymx.optim.spec import ADAGRAD, ADAM, ADD_CHANGE, IDLE, NAG, REPLACE, RMSPROP, SGD, SGD_MOMENTUM
 from raymx.plan.gradients import ADD
+from raymx.wire.jit import instruction, kernel
 
 Array = np.ndarray
 TINY = 1e-35  # See `_flushed`.

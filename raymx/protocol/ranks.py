@@ -24,6 +24,7 @@ class RankOptions(msgspec.Struct, frozen=True, array_like=True):
     are_independent: bool = False  # The ranks may each train a model of their own.
     has_checkpoint: bool = False  # Then Ctrl-C is the launcher's to handle.
     allows_changes: bool = False  # What the loops have not changed stays as the set-up makes it.
+    gpus: int = 0  # Of each rank.
     one_device: bytes = b""  # For a one-device script, its pickled OneDeviceSettings.
     results: str = ""  # For `raymx check`, the folder that gets the digests of the script's variables.
 
@@ -37,7 +38,7 @@ class Begin(Message, frozen=True):
     servers: list[Peer]
     environment: dict[str, str]
     options: RankOptions
-    nodes: list[int]  # By rank, a number for its node.
+    nodes: list[int]  # By rank, a number for the node that it was first on.
     logs: dict[str, int] | None = None  # If it is to go on from a snapshot, the sizes that its logs had.
 
 

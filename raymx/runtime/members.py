@@ -76,8 +76,8 @@ class Fleet(Protocol):
     def request(self, least: int, most: int | None) -> None:
         """Say how many workers are wanted, so that an autoscaler can add nodes and other runs can give way."""
 
-    def share_of_cluster(self) -> Share:
-        """As last heard. Never waits."""
+    def share_of_cluster(self, workers: int) -> Share:
+        """As last heard, for a run that has so many workers just now. Never waits."""
 
     def withdraw(self) -> None:
         """Take that request back. The members stay."""

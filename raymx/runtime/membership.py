@@ -12,6 +12,7 @@ from raymx import protocol as m
 from raymx.errors import ClusterError, InputError, WorkerError
 from raymx.plan import membership as plan
 from raymx.plan.membership import Death, PlacedMember, Role
+from raymx.plan.sharing import Share
 from raymx.runtime.jobs import worker_key
 from raymx.runtime.members import Fleet, Generation, Member
 from raymx.settings import Store, Workers
@@ -290,8 +291,9 @@ class Membership:
                 self.declare_failed(member, reason)
             elif member.is_queued and now > member.asked_at + plan.SLOWEST_START_S:
                 self.remove(member)  # Nobody is to blame, and it is asked for again.
+        allowed = self.share_of_cluster().allowed
         if self._is_staffing:
-            self._staff(self._usable_nodes())
+            self._staff(self._usable_nodes(), allowed)
         self._list_ready()
 
     def _usable_nodes(self) -> list[plan.Node]:
@@ -310,6 +312,10 @@ class Membership:
     def allow_doubling(self) -> None:
         """From now on, workers that the nodes have no room for are started all the same."""
         self._doubles_up = True
+
+    def share_of_cluster(self) -> Share:
+        started = [each for each in self.members.values() if each.role == "worker" and each.peer]
+        return self.fleet.share_of_cluster(len(started))
 
     def reason_to_move(self) -> str:
         return plan.reason_to_move(self._usable_nodes(), self._placed_members())
@@ -332,9 +338,8 @@ class Membership:
             where=member.beat.where,
         )
 
-    def _staff(self, nodes: list[plan.Node]) -> None:
+    def _staff(self, nodes: list[plan.Node], allowed: int | None) -> None:
         most = self.settings.most
-        allowed = self.fleet.share_of_cluster().allowed
         gives_way = allowed is not None and (most is None or allowed < most)
         counts = (max(allowed or 0, self.settings.least) if gives_way else most, self.store.servers)
         staffing = plan.staff(

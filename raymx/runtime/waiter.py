@@ -145,7 +145,7 @@ class Waiter:
         )
 
     def _who_holds_the_room(self) -> str:
-        others = [each for each in self._membership.fleet.share_of_cluster().others if each.workers and each.demand]
+        others = [each for each in self._membership.share_of_cluster().others if each.workers and each.demand]
         held = [f"{each.run} holds {each.workers} worker(s) of {dict(each.demand)}" for each in others]
         return ", ".join(held) or "another job holds it. `ray status` shows what is in use"
 

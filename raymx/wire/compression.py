@@ -8,8 +8,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from raymx.jit import instruction, kernel
 from raymx.settings import two_bit_threshold
+from raymx.wire.jit import instruction, kernel
 
 Array = np.ndarray
 

@@ -13,6 +13,7 @@ import mxnet as mx
 import numpy as np
 
 from raymx import protocol as m
+from raymx import shipping
 from raymx.batch import Batch
 from raymx.coordinator.shared_rows import read_rows
 from raymx.coordinator.work import Extras
@@ -54,7 +55,8 @@ class Worker:
         self._broadcasts = broadcasts
         self._job: WorkerJob = broadcasts.get(worker_key(job))
         if self._job.device.ctx.device_type == "gpu":
-            cuda.require_build()
+            cuda.prepare()
+            self._job = shipping.clone(self._job)  # Its graphs are loaded anew, with Dropout as that has set it.
         self._may_start_early = IS_THREADED and not shares_engine and not self._job.program.synchronised_ops
         self._layout = self._job.program.layout
         self._tables = TableClient(net, self._layout)

@@ -1,6 +1,5 @@
-"""The shipped cluster.yaml under the real `ray up`. Host 1 is the head, 2 and 3 are workers, and 9 is the laptop."""
+"""Runs on several hosts, through the failures of hosts and links."""
 
-import contextlib
 import json
 import re
 
@@ -8,40 +7,15 @@ import numpy as np
 import pytest
 import yaml
 
-from benchmarks.lab import ROOT, Lab, lacking
-from tests.support import eventually, require
+from benchmarks.lab import ROOT
+from tests.support import eventually
+from tests.support.hosts import ALL, ray, ray_up
 
 pytestmark = [pytest.mark.hosts, pytest.mark.timeout(900)]
-ALL = ["10.77.0.1", "10.77.0.2", "10.77.0.3"]
-
-
-@pytest.fixture
-def lab():
-    require(not lacking(), lacking())
-    with contextlib.closing(Lab()) as lab:
-        yield lab
-
-
-def ray_up(lab, folder, hosts):
-    """Only the addresses, the login, the CPU counts and the install step differ from what is shipped."""
-    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
-    config["provider"] |= {"head_ip": ALL[0], "worker_ips": ALL[1:]}
-    config["auth"] = {"ssh_user": "root", "ssh_private_key": "~/key"}
-    config["setup_commands"] = ["test -f ~/raymx/pyproject.toml"]
-    for role in ("head", "worker"):
-        config[f"{role}_start_ray_commands"][-1] += " --num-cpus=1"
-    (folder / "cluster.yaml").write_text(yaml.safe_dump(config))
-    for host in (*hosts, 9):
-        lab.run(f"host_up {host}")
-    ray(lab, folder, "up -y --no-config-cache")
-
-
-def ray(lab, folder, command, arguments="", code=0):
-    return lab.on(9, f"cd {ROOT} && timeout 200 ray {command} {folder}/cluster.yaml {arguments}", code)
 
 
 def doctor(lab, code=None):
-    return lab.on(1, ". ~/.bashrc; raymx doctor ~/ray_bootstrap_config.yaml", code)
+    return lab.on(1, ". ~/.bashrc; raymx doctor --wait-s 2 ~/ray_bootstrap_config.yaml", code)
 
 
 def start_job(lab, folder):
@@ -78,11 +52,11 @@ def test_ray_up_through_a_power_cut_a_cut_link_a_partition_and_the_heads_death(l
     assert len(re.findall(r"to 10\.77\.0\.\d: [\d,]+ Mbit/s", doctor(lab, 0))) == 6
     assert re.search(r"10\.77\.0\.2:710\d", lab.on(2, "ss -ltn"))
 
-    lab.run("cp -a $HOSTS_RUN/h3/home $HOSTS_RUN/disk3 && host_kill 3")
+    lab.run("cp -a $LAB/3/home $LAB/disk3 && host_kill 3")
     status = until(tmp_path, ALL[:2], status["step"])
     lab.run("link 2 down")
     status = until(tmp_path, ALL[:1], status["step"])
-    lab.run("host_up 3 && cp -a $HOSTS_RUN/disk3/. $HOSTS_RUN/h3/home && link 2 up")  # It reboots with its disk.
+    lab.run("host_up 3 && cp -a $LAB/disk3/. $LAB/3/home && link 2 up")  # It reboots with its disk.
     status = until(tmp_path, ALL, status["step"])
 
     lab.run("for port in v2 v3; do bridge link set dev $port isolated on; done")

@@ -1,15 +1,23 @@
-"""The real two sides of a script's snapshots, with stand-in ranks. A seed decides every race and failure."""
+"""The real launcher's, ranks' and servers' sides of a script's snapshots, around stand-in scripts.
+
+A seed decides every race and failure.
+"""
 
 import hashlib
+import itertools
 import random
 from collections import defaultdict, deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from raymx import protocol as m
+from raymx.runtime.members import Member
+from raymx.runtime.peer_blobs import PeerBlobs
 from raymx.script.launcher.snapshots import SnapshotCollector
 from raymx.script.resumable import snapshots
+from raymx.server.blobs import BlobStore
 from raymx.wire.packet import Packet, from_frames
 
 EPOCHS = 4
@@ -102,34 +110,69 @@ class Rank:
 class Run:
     """Keeps the order within each link and no other. At a failure, all that is on its way is lost."""
 
-    def __init__(self, seed, size):
+    def __init__(self, seed, size, servers=0):
+        """With `servers`, those keep the blobs. To PeerBlobs, a Run is the membership."""
         self.dice = random.Random(seed)
         self.size = size
         self.now = 0.0
         self.told = []
         self.resumed_at = []
-        self.collector = SnapshotCollector(size, lambda: self.now, None, self.told.append)
+        self.numbers = itertools.count(1)
+        self.net = self.network_of(m.COORDINATOR)
+        self.members = {}
+        self.stores = {}
+        self.links = defaultdict(deque)
+        self.collector = SnapshotCollector(size, lambda: self.now, None, self.told.append, PeerBlobs(self))
+        self.servers = servers
         self.start()
 
+    def is_alive(self, member):
+        return member.name in self.members
+
+    def network_of(self, name):
+        def send(to, message, arrays=()):
+            self.links[name, to].append(Packet(name, message, arrays))
+
+        return SimpleNamespace(send=send)
+
     def start(self):
+        while len(self.members) < self.servers:
+            name = f"server-{next(self.numbers)}"
+            self.members[name] = Member(name, "server", name, 0, 0, 0.0, 0.0)
+            self.stores[name] = BlobStore()
         self.links = defaultdict(deque)
         self.rounds = defaultdict(dict)
         self.ranks = [Rank(self, number) for number in range(self.size)]
         self.running = list(range(self.size))
-        self.collector.begin_attempt(self.send)
-
-    def send(self, rank, message, arrays):
-        self.links[m.COORDINATOR, rank].append(Packet(m.COORDINATOR, message, arrays))
+        names = list(self.members)
+        keepers = [[names[at % len(names)], names[(at + 1) % len(names)]] for at in self.running] if names else []
+        self.collector.begin_attempt(self.net.send, keepers)
 
     def deliver(self, link):
         sender, to = link
         packet = self.links[link].popleft()
-        if sender == m.COORDINATOR:
+        if to in self.stores:
+            self.stores[to].handle(self.network_of(to), packet)
+        elif sender == m.COORDINATOR:
             self.ranks[to].hear(packet)
+        elif handler := self.collector.blobs.handlers.get(type(packet.message)):
+            handler(packet.message, packet)
         elif isinstance(packet.message, m.EnterLoops):
             self.collector.enter_loops(sender, packet)
         else:
             self.collector.handle(sender, packet)
+
+    def fail(self):
+        """Half of the time a server dies too. The launcher fetches the snapshot from the others."""
+        if self.members and self.dice.random() < 0.5:
+            del self.members[self.dice.choice(list(self.members))]
+        self.links = defaultdict(deque)
+        self.collector.fetch_latest(asks_all=True)
+        while self.collector.blobs.is_fetching:
+            self.deliver(self.dice.choice([link for link, packets in self.links.items() if packets]))
+        assert self.collector.latest is self.collector.on_driver
+        self.collector.note_failure()
+        self.start()
 
     def to_its_end(self, failures=()):
         """`failures` are the steps after which all ranks start again."""
@@ -146,20 +189,19 @@ class Run:
                 assert len({marks[-1].clock for marks in latest.marks}) == 1
             if failures and self.ranks[0].clock > failures[0] and self.dice.random() < 0.3:
                 self.resumed_at.append((failures.pop(0), latest.step if latest else 0))
-                self.collector.note_failure()
-                self.start()
+                self.fail()
         assert not failures
         return [rank.state for rank in self.ranks]
 
 
-@pytest.mark.parametrize("size", [1, 2, 5])
-def test_random_failures_change_no_state_and_lose_few_steps(size, monkeypatch):
+@pytest.mark.parametrize(("size", "servers"), [(1, 0), (2, 0), (5, 0), (2, 2), (5, 3)])
+def test_random_failures_change_no_state_and_lose_few_steps(size, servers, monkeypatch):
     monkeypatch.setattr("raymx.script.launcher.snapshots.LEAST_INTERVAL_S", 0.3)
     monkeypatch.setattr("time.monotonic", lambda: 0.0)  # Taking a snapshot costs nothing.
     calm = Run(0, size).to_its_end()
     lost = []
     for seed in range(60):
-        run = Run(seed, size)
+        run = Run(seed, size, servers)
         assert run.to_its_end(run.dice.sample(range(90), 4)) == calm, seed
         assert not run.told, seed
         lost += [failed_at - resumed_at for failed_at, resumed_at in run.resumed_at]

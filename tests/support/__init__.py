@@ -9,9 +9,9 @@ SHARED = ROOT.parent / "shared"
 
 
 def require(condition, lacking):
-    """Skip for want of something, but never in CI."""
+    """Skip for want of something, but never in CI where other people's data are at hand."""
     if not condition:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(lacking)
+        (pytest.fail if os.environ.get("CI") and SHARED.is_dir() else pytest.skip)(lacking)
 
 
 def eventually(condition, timeout_s=30):

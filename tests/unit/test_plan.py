@@ -11,6 +11,7 @@ from raymx.plan.gradients import programs, run_program
 from raymx.plan.layout import BLOCK, Layout, Tensor, cut_shards
 from raymx.plan.membership import Death, Node, PlacedMember, explain_death
 from raymx.plan.rows import batch_span, batches_per_pass, derive_seed, row_order
+from raymx.plan.sharing import Claim, allowances
 from raymx.plan.slices import WINDOW, apportion, cut_batch, rebalance
 
 loads = st.lists(st.floats(0.01, 100), min_size=1, max_size=40)
@@ -198,3 +199,21 @@ def test_shares_settle_and_noise_does_not_make_them_flap(costs, random):
 def test_memory_is_blamed_for_a_death_only_if_nothing_else_is_known(reason, last_words, blamed):
     explanation = explain_death(reason, last_words)
     assert blamed in explanation and ("memory" in explanation) == (blamed == "memory")
+
+
+def claim(least, most, workers=0):
+    return Claim("run", {"CPU": 1}, least, most, workers)
+
+
+@pytest.mark.parametrize(
+    ("claims", "allowed"),
+    [
+        ([claim(2, 8, 8), claim(3, 3)], [5, 3]),
+        ([claim(1, None, 8), claim(2, 4)], [6, 2]),
+        ([claim(2, 3, 3), claim(1, 8, 5)], [3, 5]),
+        ([claim(2, 8, 8), claim(7, 7)], [8, 7]),
+    ],
+    ids=["it gives way", "the older has what is spare", "and leaves the rest", "but not in vain"],
+)
+def test_each_run_gets_its_minimum_before_any_gets_more(claims, allowed):
+    assert allowances(claims, {"CPU": 8}) == allowed

@@ -164,9 +164,10 @@ class _Copy:
     def __init__(
         self, program: BlockProgram, device: Device, rewrite: Rewrite | None, fetch: Fetch, *, is_training: bool
     ) -> None:
-        self.block, self.loss, parameters = blank_copy(program.block, program.loss)
-        self.attributes = Attributes(self.block, self.loss)
-        self.attributes.take_variables(program.variables)
+        with mx.Context(device.ctx):
+            self.block, self.loss, parameters = blank_copy(program.block, program.loss)
+            self.attributes = Attributes(self.block, self.loss)
+            self.attributes.take_variables(program.variables)
         tensors = program.layout.tensors
         self.parameters = {key: parameters[each.name] for key, each in enumerate(tensors) if not each.is_table}
         tables = {key: tensors[key] for key in program.layout.tables}

@@ -9,7 +9,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from raymx import seeding, shipping
+from raymx import seeding
 from raymx.batch import Input, Sample, Signature, is_sparse
 from raymx.errors import InputError, gist, listing
 from raymx.mxnet_private.arrays import to_ndarray, values_in_place, view
@@ -17,7 +17,7 @@ from raymx.mxnet_private.numpy_mode import NumpyMode
 from raymx.mxnet_private.shape_only import is_known
 from raymx.network import losses, net
 from raymx.network import operators as ops
-from raymx.network.attributes import Attributes
+from raymx.network.attributes import Attributes, copy_of_loss
 from raymx.network.graph import SYNC_BATCH_NORM, Graph, Node, attribute, flag, is_random, synchronised_ops
 from raymx.network.interception import rewritten, unhybridized
 from raymx.network.program import Target
@@ -215,7 +215,7 @@ class SymbolNet:
     def _try_loss(self, program: SymbolProgram, sample: Sample, known: Mapping[str, Any]) -> None:
         """Runs the loss function on made-up outputs, to find its parts and whether it draws random numbers."""
         operators = set()
-        loss = shipping.clone(program.loss, "the loss", shares_arrays=False)
+        loss = copy_of_loss(program.loss)
         attributes = Attributes(None, loss)
         noting = rewritten(lambda op, attrs: operators.add(op) or op)  # type: ignore[func-returns-value]
         with seeding.preserved(), noting, attributes.preserved() as before:

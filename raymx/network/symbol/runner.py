@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import mxnet as mx
 import numpy as np
 
-from raymx import shipping
 from raymx.batch import Batch, is_sparse
 from raymx.errors import InputError, gist, listing
 from raymx.mxnet_private.arrays import Staged, to_ndarray
@@ -17,7 +16,7 @@ from raymx.mxnet_private.executors import Passes
 from raymx.mxnet_private.shape_only import is_known
 from raymx.mxnet_private.stderr_filter import filtered_stderr
 from raymx.network import losses
-from raymx.network.attributes import Attributes
+from raymx.network.attributes import Attributes, copy_of_loss
 from raymx.network.batch_norm import backward_pass
 from raymx.network.binding import Binding
 from raymx.network.graph import Graph, scale_name, without_barrier
@@ -268,11 +267,12 @@ def apply_loss(program: Program, loss: Any, outputs: list[Any], batch: Batch) ->
     return loss(outputs[0] if len(outputs) == 1 else outputs, *labels)
 
 
-def _own_loss(program: Program) -> tuple[Any, Attributes]:
+def _own_loss(program: Program, device: Device) -> tuple[Any, Attributes]:
     """A copy of the loss function, and its attributes."""
-    loss = shipping.clone(program.loss, "the loss", shares_arrays=False)
-    attributes = Attributes(None, loss)
-    attributes.take_variables(program.variables)
+    with mx.Context(device.ctx):
+        loss = copy_of_loss(program.loss)
+        attributes = Attributes(None, loss)
+        attributes.take_variables(program.variables)
     return loss, attributes
 
 
@@ -290,7 +290,7 @@ class SymbolRunner:
 
     def __init__(self, program: Any, weights: Weights, gradient: np.ndarray, device: Device, copy: bool) -> None:
         self._program: SymbolProgram = program
-        self._loss, self.attributes = _own_loss(program)
+        self._loss, self.attributes = _own_loss(program, device)
         place = _placer(program, device)
         # BatchNorm overwrites gamma, and a CustomOp may overwrite anything.
         copy = copy or Graph(program.symbol).runs_python()
@@ -476,7 +476,7 @@ class SymbolPredictor:
         self, program: SymbolProgram, values: Sequence[np.ndarray], device: Device, reading: Reading, fetch: Fetch
     ) -> None:
         self._program = program
-        self._loss = _own_loss(program)[0]
+        self._loss = _own_loss(program, device)[0]
         self._reads_loss = reading != "outputs" and program.loss is not None
         place = _placer(program, device)
         whole = [(tensor.name, value) for tensor, value in zip(program.layout.tensors, values) if not tensor.is_table]

@@ -7,23 +7,30 @@ from typing import Any
 import mxnet as mx
 
 from raymx.errors import InputError
-from raymx.mxnet_private import c_calls, learners
+from raymx.mxnet_private import gpus, learners
 from raymx.optim.operators import adam_update, multi_sgd_mom_update
+from raymx.script.horovod import mpi
 from raymx.script.horovod.world import ProcessSet, add_process_set, any_world, global_process_set, world
 
 
 def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
     """Process sets may always be added later, so "dynamic" changes nothing."""
     this = any_world()
-    if comm is not None and not (isinstance(comm, Iterable) and tuple(comm) in ((), this.everyone)):
-        raise InputError("raymx uses no MPI, so hvd.init takes no comm. For some of the ranks, use a ProcessSet.")
+    if (
+        comm is not None
+        and comm is not mpi.COMM_WORLD
+        and not (isinstance(comm, Iterable) and tuple(comm) in ((), this.everyone))
+    ):
+        raise InputError(
+            "raymx uses no MPI, so hvd.init takes no comm but COMM_WORLD. For some of the ranks, use a ProcessSet."
+        )
     if not this.is_initialized:
         this.is_initialized = True
         this.process_sets = {0: this.everyone}
         global_process_set.ranks = list(this.everyone)
         learners.replace_update_operators(adam_update, multi_sgd_mom_update)
-        if local_rank() and mx.context.num_gpus() == 1:  # Ray shows each rank its own GPU as number 0.
-            c_calls.alias_gpu(local_rank(), 0)
+        if local_rank() and this.gpus:  # Ray shows each rank only its own, from number 0.
+            gpus.number_from(local_rank() * this.gpus, this.gpus)
     for each in () if isinstance(process_sets, str) else process_sets or ():
         if this.process_sets.get(each.process_set_id or -1) != tuple(each.ranks):
             add_process_set(each)
@@ -83,13 +90,17 @@ def nccl_built() -> int:
     return 0
 
 
+def mpi_threads_supported() -> bool:
+    """Scripts assert this before they use mpi4py beside Horovod."""
+    return True
+
+
 def _is_not_used() -> bool:
     return False
 
 
 mpi_built = _is_not_used
 mpi_enabled = _is_not_used
-mpi_threads_supported = _is_not_used
 gloo_built = _is_not_used
 gloo_enabled = _is_not_used
 ddl_built = _is_not_used

@@ -19,6 +19,7 @@ class World:
         self.client = client
         self.rank = begin.rank
         self.nodes = begin.nodes  # By rank.
+        self.gpus = begin.options.gpus
         self.everyone = tuple(range(begin.size))
         self.collectives = Collectives(client)
         self.is_initialized = False
@@ -33,9 +34,15 @@ def begin(client: Client) -> None:
     _worlds[:] = [World(client)]
 
 
+def is_in_rank() -> bool:
+    return bool(_worlds)
+
+
 def any_world() -> World:
     if not _worlds:
-        raise InputError("raymx's horovod.mxnet works only under `raymx launch` or `raymx.run`")
+        raise InputError(
+            "raymx's horovod.mxnet works only in a rank's own process, under `raymx launch` or `raymx.run`"
+        )
     return _worlds[0]
 
 

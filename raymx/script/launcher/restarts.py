@@ -31,6 +31,7 @@ class Launch:
     is_resumable: bool = False  # It is known to be, even before it enters a loop.
     is_restart: bool = False  # It goes on from an earlier launch, on the nodes that there are.
     options: m.RankOptions = field(default_factory=m.RankOptions)
+    layout: list[int] = field(default_factory=list)  # See `layout_of`, which fills it in. Checkpoints keep it.
     resumes_from: ScriptSnapshot | None = None
     began_ns: int = field(default_factory=time.time_ns)  # Before any resume.
     emit: Callable[[events.Event], None] = lambda event: None
@@ -227,6 +228,12 @@ class ScriptRun:
         for event in happened:
             self._script_step = event.step
             self._launch.emit(event)
+
+    def layout_of(self, node_ids: list[str]) -> list[int]:
+        """By rank, a number for its node. It stays what it first was, since a local rank picks a context and a seed."""
+        layout = self._launch.layout
+        layout[:] = layout or map(node_ids.index, node_ids)
+        return layout
 
     def wants_stop(self) -> bool:
         return bool(self._launch.wants_stop())

@@ -61,6 +61,8 @@ class Run(Protocol):
 
     def wants_stop(self) -> bool: ...
 
+    def layout_of(self, node_ids: list[str]) -> list[int]: ...
+
 
 class Supervisor:
     """Watches one start of the ranks to its end. Each worker hosts one rank, whose number is the worker's index."""
@@ -280,8 +282,7 @@ class Supervisor:
     def _send_begin(self, worker: Member) -> None:
         generation = self._generation
         servers = [server.peer for server in generation.servers if server.peer]
-        node_ids = [each.node_id for each in generation.workers]
-        nodes = list(map(node_ids.index, node_ids))
+        nodes = self._run.layout_of([each.node_id for each in generation.workers])
         environment = variables_of(worker.index, nodes, len(servers), self._attempt, self._net.peer)
         logs = self._snapshots.logs_of(worker.index)
         begin = m.Begin(generation.number, worker.index, len(nodes), servers, environment, self._options, nodes, logs)

@@ -5,7 +5,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -14,12 +13,13 @@ from raymx import protocol as m
 from raymx.checkpoint import redaction
 from raymx.errors import InputError
 from raymx.kvstore.client import Client
-from raymx.mxnet_private import iterators, learners
-from raymx.network import batch_norm_hooks as batch_norm_hooks
+from raymx.mxnet_private import gate, gpus, iterators, learners
+from raymx.network import batch_norm_hooks, cuda
 from raymx.one_device.run import OneDeviceRun
+from raymx.plan.rows import derive_seed
 from raymx.script.files.use import FileUse
 from raymx.script.rank.batch_norm import RankParticipant
-from raymx.script.resumable import fits
+from raymx.script.resumable import consumers, fits
 from raymx.script.resumable.frames import site_of
 from raymx.script.resumable.marks import Registry
 from raymx.script.resumable.seeds import Seeds
@@ -54,6 +54,11 @@ class ThisRank:
     def install(self) -> None:
         """Call it on the script's thread, before the script."""
         loops.become(self)
+        gate.finish_before_forks()
+        if self._options.gpus:
+            cuda.prepare()
+        if self._options.gpus and self.number:  # MXNet mixes a GPU's number into its seed, but each rank's is 0.
+            gpus.seed_each(lambda seed, number: derive_seed(seed, "gpu", self.number, number))
         iterators.track_positions()
         learners.track_keys()
         learners.on_new_learner(self._note_learner)
@@ -89,7 +94,9 @@ class ThisRank:
     def resumable(self, iterable: Iterable[Any], keep: Sequence[Any], caller: FrameType) -> Iterable[Any]:
         if (os.getpid(), threading.get_ident()) != self._home:
             return iterable
-        return wrap(iterable, partial(self._tracker.iterate, iterable, keep, site_of(caller)), partial(len, iterable))  # type: ignore[arg-type]
+        consumers.see_through_tqdm()
+        site = site_of(caller)
+        return wrap(iterable, lambda: consumers.Pass(self._tracker.iterate(iterable, keep, site)), is_resumable=True)
 
     def start_again_as_one(self) -> NoReturn:
         self._client.tell(m.COORDINATOR, m.RunOnce())

@@ -17,6 +17,7 @@ from raymx.kvstore.store import RayStore
 from raymx.mxnet_private import learners, objects
 from raymx.mxnet_private.objects import WHOLE, Field
 from raymx.script.resumable import frames
+from raymx.script.resumable.consumers import Pass
 from raymx.script.resumable.wrappers import Wrapper
 from raymx.variables import arrays
 from raymx.variables.baseline import Baseline, Roots
@@ -55,6 +56,9 @@ objects.fill.register(RayStore, lambda store, values: None)
 
 
 objects.never_make(Wrapper)
+objects.fields.register(Pass, lambda one_pass, is_new: {})  # A restart enters its loop again.
+objects.fill.register(Pass, lambda one_pass, values: None)
+objects.never_make(Pass)
 
 
 class NotRestored(Exception):

@@ -20,10 +20,10 @@ Load = Callable[[Any, Iterable[Any]], Iterator[Any]]  # A DataLoader's batches f
 class Wrapper:
     """An iterable that passes for the one that it wraps, and has its own way to iterate."""
 
-    def __init__(self, wrapped: Any, iterate: Callable[[], Iterator[Any]], count: Callable[[], int]) -> None:
+    def __init__(self, wrapped: Any, iterate: Callable[[], Iterator[Any]], is_resumable: bool) -> None:
         self.wrapped = wrapped
+        self.is_resumable = is_resumable  # Otherwise it is `shard`'s.
         self._iterate = iterate
-        self._count = count
         self._pass: Iterator[Any] | None = None  # For a caller of `next`.
 
     def __iter__(self) -> Iterator[Any]:
@@ -52,7 +52,7 @@ class _Sized(Wrapper):
     """A Wrapper of something that has a length."""
 
     def __len__(self) -> int:
-        return self._count()
+        return len(self.wrapped)
 
 
 class _Loader(_Sized):
@@ -64,10 +64,10 @@ class _Loader(_Sized):
         return self.wrapped.__class__
 
 
-def wrap(wrapped: Any, iterate: Callable[[], Iterator[Any]], count: Callable[[], int]) -> Wrapper:
+def wrap(wrapped: Any, iterate: Callable[[], Iterator[Any]], *, is_resumable: bool) -> Wrapper:
     is_loader = iterators.is_plain_loader(wrapped) or type(wrapped) is _Loader
     kind = _Loader if is_loader else _Sized if hasattr(wrapped, "__len__") else Wrapper
-    return kind(wrapped, iterate, count)
+    return kind(wrapped, iterate, is_resumable)
 
 
 def is_skipping() -> bool:
@@ -139,7 +139,7 @@ def _sources(iterable: Any, own_codes: set[types.CodeType]) -> Iterator[Any]:
 
 
 def shard(iterable: Any, load: Load) -> Wrapper:
-    return wrap(iterable, partial(iterate, iterable, load), partial(len, iterable))
+    return wrap(iterable, partial(iterate, iterable, load), is_resumable=False)
 
 
 def iterate(iterable: Any, load: Load) -> Iterator[Any]:

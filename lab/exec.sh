@@ -1,0 +1,2 @@
+# For a wrapper that takes a shell script: runs its arguments.
+"$@"
