@@ -7,9 +7,9 @@ WRAP ?= $(abspath lab/seal)
 RUN := PATH="$(BIN):$$PATH" $(WRAP)
 HOROVOD := .venv-horovod
 ZOO := .venv-zoo
-BENCHMARKS := halves one_device coordinator softmax footprint startup faults replicas tables resumable sync_batch_norm checkpoints sparse data recordio
+BENCHMARKS := halves one_device coordinator softmax footprint startup faults runs replicas tables resumable sync_batch_norm checkpoints sparse data recordio
 
-.PHONY: demo test test-slow test-cluster test-zoo test-horovod lint bench bench-quick bench-steps horovod soak env-%
+.PHONY: demo test test-slow test-cluster test-zoo test-horovod lint reference bench bench-quick bench-steps horovod soak env-%
 
 demo: env-examples
 	PATH="$(BIN):$$PATH" python examples/digits.py
@@ -38,6 +38,9 @@ test-cluster: env-test
 lint: env-lint
 	$(BIN)/ruff check . && $(BIN)/ruff format --check . && $(BIN)/mypy && $(BIN)/lint-imports
 
+reference: env-test
+	$(BIN)/python docs/make_reference.py
+
 # Every figure of docs/performance.md, in under two hours. The test hosts need what test-cluster does.
 bench: bench-steps
 	for each in $(BENCHMARKS); do $(RUN) python -m benchmarks.$$each || exit; done
@@ -46,6 +49,7 @@ bench: bench-steps
 	PATH="$(BIN):$$PATH" python -m benchmarks.versus_horovod $(HOROVOD)/bin/python --hosts 2
 	PATH="$(BIN):$$PATH" python -m benchmarks.one_device --hosts
 	PATH="$(BIN):$$PATH" python -m benchmarks.tables --hosts
+	PATH="$(BIN):$$PATH" python -m benchmarks.runs --hosts
 	PATH="$(BIN):$$PATH" python -m benchmarks.ray_data
 	$(RUN) python -m benchmarks.projection
 

@@ -38,6 +38,10 @@ setup_commands:
   # Ray's later commands, `ray submit` among them, find their Python through .bashrc.
   - grep -q raymx-env ~/.bashrc || echo '. ~/raymx-env/bin/activate' >> ~/.bashrc
 
+head_setup_commands:
+  # This makes a running autoscaler see changed worker_ips, after `ray up --no-restart`.
+  - ray get-worker-ips ~/ray_bootstrap_config.yaml
+
 head_start_ray_commands:
   - ray stop
   # Ray carries the code, the data and each run's key, so it gets TLS. The certificates follow from the token.

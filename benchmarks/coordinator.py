@@ -37,9 +37,11 @@ class StandIns:
         self._shares = {}
         self._reports = {}
         self._trained = 0
-        self._links = []
+        self._links = {}
         for name, node in members:
-            self._links.append(link := Link(dial(coordinator, peer := m.Peer(name, node), TOKEN, 10), name))
+            peer = m.Peer(name, node)
+            link = Link(dial(coordinator, peer, TOKEN, 10), name)
+            self._links[name] = link
             self._selector.register(link.sock, selectors.EVENT_READ, link)
             self._send(link, m.Hello(peer, 0))
 
@@ -56,7 +58,7 @@ class StandIns:
                     self._answer(key.data, packet)
             if time.monotonic() > beat_at:
                 beat_at = time.monotonic() + 0.5
-                for link in self._links:
+                for link in self._links.values():
                     self._send(link, m.Heartbeat())
 
     def _answer(self, link: Link, packet: Packet) -> None:
@@ -66,6 +68,8 @@ class StandIns:
             case m.Serve():
                 self._shares[link] = (message.restore, packet.arrays)
                 self._send(link, m.Serving(message.generation))
+            case m.Snap() if message.keepers:
+                self._keep(link, message)
             case m.Snap():
                 self._send(
                     link, m.Snapped(message.ticket, self._shares[link][0], *message.places), self._shares[link][1]
@@ -76,6 +80,14 @@ class StandIns:
             case m.Delegate():
                 self._reports[link] = dict.fromkeys(message.assignments, _report(message.order))
                 self._note_trained(message.order, message.order.at_home)
+
+    def _keep(self, link: Link, order: m.Snap) -> None:
+        holdings, arrays = self._shares[link]
+        (place,) = order.places
+        self._send(link, m.Snapped(order.ticket, holdings, place))
+        extents = [m.Extent(m.blob_name(order.ticket, place, at), 0, len(each)) for at, each in enumerate(arrays)]
+        for keeper in order.keepers[0]:
+            self._send(self._links[keeper], m.KeptBlobs(extents))
 
     def _note_trained(self, order: m.Train, slices: int) -> None:
         self._trained = (self._trained + slices) % order.total

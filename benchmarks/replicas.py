@@ -46,7 +46,7 @@ def main(rounds: int) -> None:
             ["With replicas: a calm step, over one without", judged_ratio(*zip(*pairs), most=1.15)],
             [
                 f"Seconds of pause after a kill, the longest of {len(losses)}",
-                judged(max(max(each.pauses_s) for each in often), most=1),
+                judged(max(max(each.pauses_s) for each in often), most=0.5),
             ],
             ["Steps replayed", judged(sum(event.replayed for event in losses), most=0)],
             ["Seconds until the replica is whole again", judged(max(max(each.rejoins_s) for each in often), most=10)],

@@ -98,7 +98,7 @@ def recoveries(rows: int) -> tuple[list[float], list[int]]:
     with tempfile.TemporaryDirectory() as folder:
         raymx.run(killed, workers=2, args=[rows, folder], callbacks=told.append)
         kills, iterations, set_ups = (np.loadtxt(f"{folder}/{name}") for name in ("kills", "iterations", "set-up"))
-    seconds = [iterations[iterations > at + 0.5][0] - at - set_up_s for at, set_up_s in zip(kills, set_ups[1:])]
+    seconds = [iterations[iterations > at + 0.1][0] - at - set_up_s for at, set_up_s in zip(kills, set_ups[1:])]
     return seconds, [each.replayed for each in told if isinstance(each, raymx.events.MemberLost)]
 
 
@@ -126,7 +126,7 @@ def main() -> None:
     about = f"Percent added to calm steps of {statistics.median(each for each, _ in timed):.0f} ms"
     table = [[about, f"{judged(percent, most=8)} ± {half_width:.1f}"]]
     seconds, replayed = recoveries(rows)
-    table.append([f"Seconds from a kill to the next iteration, the longest of {KILLS}", judged(max(seconds), most=5)])
+    table.append([f"Seconds from a kill to the next iteration, the longest of {KILLS}", judged(max(seconds), most=1.5)])
     table.append(["Steps done again, the most of those", judged(max(replayed), most=40)])
     sizes = [snapshot_bytes(rows, values) for values in (0, 25_000_000)]
     table.append(["Bytes of a snapshot, without and with a data set of 200 MB", f"{sizes[0]:,}; {sizes[1]:,}"])

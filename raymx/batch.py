@@ -30,6 +30,14 @@ class BatchShape(NamedTuple):
         return [(*shape[:axis], self.rows, *shape[axis:]) for shape, axis in zip(self.row_shapes, self.axes)]
 
 
+class InputForm(NamedTuple):
+    """A data input that a network was trained on."""
+
+    name: str
+    shape: tuple[int | None, ...]  # With None for the rows.
+    dtype: str
+
+
 @dataclass(frozen=True)
 class Batch:
     """NumPy or SciPy CSR arrays, data first and labels last. `axes` says along which axis each has its rows."""

@@ -69,7 +69,14 @@ class _Patience:
 
 
 class EarlyStopping(_Patience):
-    """Stops after `patience` epochs in which a figure of the history, such as "val-accuracy", has not improved."""
+    """Stops the run when a figure no longer improves.
+
+    Args:
+        watches: A figure of the history, such as `"val-accuracy"`.
+        patience: The epochs to wait for an improvement.
+        min_delta: The least change that counts as one.
+        mode: As in `Checkpoints`.
+    """
 
     def __init__(self, watches: str, *, patience: int = 3, min_delta: float = 0.0, mode: str = "auto") -> None:
         super().__init__(watches, patience, min_delta, mode)
@@ -84,7 +91,13 @@ class EarlyStopping(_Patience):
 
 
 class ReduceOnPlateau(_Patience):
-    """Multiplies the learning rate by `factor` after `patience` epochs in which a figure has not improved."""
+    """Lowers the learning rate when a figure no longer improves.
+
+    Args:
+        watches, patience, min_delta, mode: As in `EarlyStopping`.
+        factor: What the rate is multiplied by.
+        min_lr: The lowest rate.
+    """
 
     def __init__(
         self,
@@ -111,7 +124,12 @@ class ReduceOnPlateau(_Patience):
 
 
 class TensorBoard:
-    """Writes each epoch's figures, and every `every_steps` the rate, the speed and the workers, against the step."""
+    """Writes each epoch's figures for TensorBoard. It needs the `tensorboard` extra.
+
+    Args:
+        log_dir: The folder.
+        every_steps: How often to write the learning rate, the speed and the number of workers too.
+    """
 
     def __init__(self, log_dir: str | os.PathLike[str], *, every_steps: int = 50) -> None:
         check_count("every_steps", every_steps)
@@ -144,7 +162,12 @@ def _figures(event: events.StepDone | events.EpochDone) -> dict[str, float]:
 
 
 class RayMetrics:
-    """Gauges named raymx_*, tagged with `run`, through `ray.util.metrics`. Ray serves them to Prometheus."""
+    """Sets gauges named `raymx_*`, which a Ray cluster serves to Prometheus.
+
+    Args:
+        run: The gauges' tag.
+        every_s: How often they are set.
+    """
 
     def __init__(self, run: str = "default", *, every_s: float = 1.0) -> None:
         from raymx.cluster.gauges import Gauges
@@ -165,9 +188,12 @@ class RayMetrics:
 
 
 class Timeline:
-    """Writes a trace for ui.perfetto.dev, with a track for each member, of the first `most_steps` steps of a `fit`.
+    """Writes a trace for Perfetto, with a track for each worker and server.
 
-    In the `profile_steps`, counted from 1, MXNet's profiler runs on the workers, and each operator is shown.
+    Args:
+        path: The file.
+        profile_steps: The steps, counted from 1, in which each of MXNet's operators is shown.
+        most_steps: Later steps are left out.
     """
 
     def __init__(

@@ -28,19 +28,19 @@ class CheckpointError(RaymxError):
 
 
 class WorkerError(RaymxError):
-    """User code raised on a member. The message holds its traceback."""
+    """Your code raised on a worker or a server. The message holds its traceback."""
 
 
 class RaymxWarning(UserWarning):
-    """The base of every raymx warning: the run goes on, but may not be doing what was meant."""
+    """The base of every raymx warning. Each is also a log line and a `Notice` event."""
 
 
 class InexactResumeWarning(RaymxWarning):
-    """After a loss or a resume, the run will not go on exactly as an undisturbed one would."""
+    """A script cannot go on from some place in its loops, so a failure takes it further back."""
 
 
 class CheckpointWarning(RaymxWarning):
-    """A checkpoint was passed over."""
+    """A damaged checkpoint was passed over, or a script has no loop to save."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -14,7 +14,7 @@ _FALLING = re.compile(r"(loss|err|error|mse|mae|entropy|perplexity)\d*$")
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """Something that has happened in a run."""
+    """Something that has happened in a run, after `step` steps."""
 
     step: int  # Steps committed so far.
     time: float = field(default_factory=time.time)
@@ -41,7 +41,9 @@ class FitStarted(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class StepDone(Event):
-    """A step has been committed."""
+    """A step is complete. `metrics` are those of its own rows, `phases` and `spans` say where its time went, and
+    `gradient_norm` needs `clip_global_norm`.
+    """
 
     epoch: int
     nbatch: int  # The step's place in its epoch, from 0.

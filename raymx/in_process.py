@@ -26,7 +26,13 @@ def parallel(
     callbacks: Callback | Sequence[Callback] = (),
     verbose: bool = True,
 ) -> Iterator[None]:
-    """Within it, the passes of Blocks and Modules are cut over workers. All else runs here, as it would without."""
+    """A `with` block within which the passes of Blocks and Modules run on workers.
+
+    Args:
+        workers, local_mode, verbose: As in `Trainer`.
+        ports, encrypt: As in `Store`.
+        callbacks: Functions that get every event. A step is one backward pass.
+    """
     settings = workers if isinstance(workers, Workers) else Workers(workers)
     store = Store(ports=ports, encrypt=encrypt)
 

@@ -77,9 +77,20 @@ def run(
     independent: bool = False,
     callbacks: Callbacks = (),
 ) -> list[Any]:
-    """Call `fn(*args)` on every worker, where `mx.kv.create("dist_sync")` is raymx's. Returns the results by rank.
+    """What `raymx launch` does, for a function. Returns a list of each rank's result.
 
-    A function for one device is called once, and its result stands for each of the least number of workers.
+    Args:
+        fn: The function.
+        workers: A number of ranks, or `Workers`. With a range, `fn` is for one device: it runs once, and the
+            list holds `min` copies of its result.
+        servers, ports, encrypt: As in `Store`.
+        args: The arguments of `fn`.
+        max_restarts: How often to start again after an error of `fn` itself.
+        checkpoint: A folder, a URI, or `Checkpoints` without `best` and `every_*`.
+        resumable: Make the loops of `Module.fit` and `Estimator.fit` resumable. `checkpoint` implies it.
+        data_parallel: `fn` is for one device, although `workers` is a number.
+        independent: Let each rank train a model of its own.
+        callbacks: Functions that get every event.
     """
     if not callable(fn):
         raise InputError(f"fn must be a function, not {fn!r}")

@@ -44,7 +44,7 @@ def sharding_with(shard: Callable[[Any], Any]) -> Iterator[None]:
 
 
 def rank() -> int:
-    """This process's place among the ranks, from 0."""
+    """This process's number among the ranks, from 0."""
     return _this_rank.number if _this_rank else 0
 
 
@@ -54,10 +54,12 @@ def size() -> int:
 
 
 def resumable(iterable: Iterable[T], *, keep: Any = ()) -> Iterable[T]:
-    """Wrap a training loop, and each loop around it. After a failure it goes on from a snapshot of its variables.
+    """Wrap a training loop, so that a restarted script goes on from a snapshot of its variables.
 
-    `keep` lists state that a snapshot would leave out: large arrays that the loop changes in place, containers of them,
-    and objects with `state_dict` and `load_state_dict`.
+    Args:
+        iterable: What the loop goes over.
+        keep: Objects to save by their `state_dict` and `load_state_dict`, and arrays to save even if they have not
+            changed.
     """
     _check_iterable("resumable", iterable)
     kept = [keep] if not isinstance(keep, list | tuple) else keep
@@ -72,7 +74,11 @@ def resumable(iterable: Iterable[T], *, keep: Any = ()) -> Iterable[T]:
 
 
 def shard(iterable: Iterable[T]) -> Iterable[T]:
-    """Mark a script as written for one device. It yields every batch, and has the workers load a DataLoader's rows."""
+    """Have the workers load a DataLoader's rows. It yields every batch, and implies `--data-parallel`.
+
+    Args:
+        iterable: The loader, or any other batches.
+    """
     _check_iterable("shard", iterable)
     if _this_rank and not _shard:
         _this_rank.start_again_as_one()

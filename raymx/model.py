@@ -5,6 +5,8 @@ import glob
 import itertools
 import os
 import re
+import tempfile
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,14 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from raymx.batch import Batch
+from raymx.batch import Batch, InputForm, Sample, is_sparse
+from raymx.checkpoint import models
+from raymx.checkpoint.folder import Folder
 from raymx.data.feeds import Feed, RowFeed, checked_batches, open_feed
 from raymx.data.ray_data import ending_passes
 from raymx.data.source import Schema
-from raymx.errors import InputError, gist, listing
+from raymx.errors import CheckpointWarning, InputError, gist, listing
+from raymx.export import examples, files, inference
 from raymx.metrics.accumulator import MetricAccumulator, Seen
 from raymx.mxnet_private import gluon_blocks
 from raymx.mxnet_private.numpy_mode import NumpyMode
@@ -40,7 +45,27 @@ def _names(names: Iterable[str] | str | None) -> tuple[str, ...] | None:
 
 
 class Model:
-    """`net` is a Symbol, a Gluon Block, or a `sym_gen(bucket_key)` function. A Model needs no Ray, and it pickles."""
+    """A network with its parameters. It needs no Ray, and it pickles.
+
+    Args:
+        net: A Symbol, a Gluon Block, or a bucketing `sym_gen(key)`. Parameters that have values keep them.
+        loss: A Gluon loss, or a function `loss(outputs, *labels)`. Without one, a Symbol needs a loss layer, and a
+            Block is called with the labels too and must return its loss first.
+        initializer: Gives the other parameters their first values.
+        arg_params: Values of parameters by name, as in Module.
+        aux_params: The same for auxiliary states.
+        data_names: The data inputs. By default `data`, or else the arguments that end in `data`.
+        label_names: The label inputs. By default the arguments that end in `label`.
+        fixed_param_names: Parameters that are not trained.
+        allow_missing: Initialise the parameters that `arg_params` lacks.
+        allow_extra: Ignore names in `arg_params` that the network lacks.
+        default_bucket_key: By default the iterator's. That bucket must have every parameter, and is the one that is
+            saved.
+        sync_batch_norm: `False` gives each slice of a batch its own BatchNorm statistics, which is faster but not what
+            one device computes. Saved files do not keep it.
+    """
+
+    _forms: Sequence[InputForm] = ()  # Of the data that it was trained on.
 
     def __init__(
         self,
@@ -82,23 +107,27 @@ class Model:
 
     @property
     def net(self) -> Any:
+        """The network. A Block holds the trained values itself. For a Symbol, each `fit` gives a new Model."""
         return self._net.source
 
     @property
     def symbol(self) -> Any:
-        """The default bucket's for a `sym_gen`; None for a Block that works on NDArrays only."""
+        """The network as a Symbol, or None for a Block that cannot be traced."""
         return self._net.symbol
 
     @property
     def arg_params(self) -> dict[str, Any]:
+        """The parameters' values by name."""
         return self._net.arg_params or {}
 
     @property
     def aux_params(self) -> dict[str, Any]:
+        """The auxiliary states' values by name."""
         return self._net.aux_params or {}
 
     @property
     def sync_batch_norm(self) -> bool | None:
+        """The setting of that name."""
         return self._net.options.sync_batch_norm
 
     @property
@@ -110,7 +139,15 @@ class Model:
     def predict(
         self, X: Any, *, batch_size: int = 128, layout: str = "auto", ctx: Any = None, raw: bool = False
     ) -> Any:
-        """The outputs for each row: an array, or a list of them. Text labels come back as text, unless `raw`."""
+        """The outputs for each row: an array, or a list of arrays.
+
+        Args:
+            X: Any data that `Trainer.fit` takes.
+            batch_size: Rows in one pass.
+            layout: As in `Trainer.fit`.
+            ctx: The device. By default the CPU.
+            raw: Return the outputs of a model that was trained on text labels, and not those labels.
+        """
         if ctx is not None and (
             not isinstance(ctx, mx.Context) or (ctx.device_type == "gpu" and ctx.device_id >= mx.context.num_gpus())
         ):
@@ -130,7 +167,11 @@ class Model:
     def score(
         self, X: Any, y: Any = None, *, eval_metric: Any = None, batch_size: int = 128, layout: str = "auto"
     ) -> dict[str, float]:
-        """{metric name: value}, over each row once."""
+        """A dict from each metric's name to its value over all rows.
+
+        Args:
+            X, y, eval_metric, batch_size, layout: As in `Trainer.fit`.
+        """
         feed = self._open(X, y, self.schema, batch_size=batch_size, layout=layout)
         program, values = self._for_scoring(feed)
         accumulator = MetricAccumulator(eval_metric, program)
@@ -142,7 +183,15 @@ class Model:
         return accumulator.totals()
 
     def save(self, prefix: str | os.PathLike[str], epoch: int = 0) -> None:
-        """Write `prefix-symbol.json` and `prefix-0000.params`, as MXNet does."""
+        """Write MXNet's `prefix-symbol.json` and `prefix-0000.params`.
+
+        Class and column names go into `prefix-schema.json`. A Block that cannot be traced gets only a file for
+        `load_parameters`.
+
+        Args:
+            prefix: The start of the files' names.
+            epoch: The number in the name of the `.params` file.
+        """
         check_count("epoch", epoch, 0)
         symbol = self.symbol
         groups = {"arg": self.arg_params, "aux": self.aux_params}
@@ -169,12 +218,73 @@ class Model:
         except (OSError, mx.MXNetError) as error:
             raise InputError(f"cannot save the model as {prefix}: {gist(error)}") from error
 
+    @ending_passes()
+    def export(self, path: str | os.PathLike[str], example: Any = None) -> None:
+        """Write the network for inference: with no loss layer or label, and for any batch size.
+
+        Args:
+            path: A `.onnx` file, or else the prefix of MXNet's two files.
+            example: A few rows to check the result on, as `predict` takes them. By default they are random, in the
+                shape of the training data.
+        """
+        sample = self._example(example)
+        program, values = self._net.for_evaluation(sample, None, is_scored=False, is_for_gpu=False)
+        symbol = program.symbol
+        if symbol is None:
+            raise InputError(
+                "the Block cannot be traced, so it cannot be exported. Make it a HybridBlock that computes with F."
+            )
+        weights = {tensor.name: np.asarray(value) for tensor, value in zip(program.layout.tensors, values)}
+        predictor = program.predictor(values, Device())
+        dense = [array.toarray() if is_sparse(array) else array for array in sample.batch.arrays]
+        arrays = [np.asarray(array, each.dtype) for each, array in zip(program.inputs, dense)]
+        with self._net.mode.active():
+            export = files.Export(
+                network=inference.for_inference(symbol, weights, sample.data_names),
+                input_names=sample.data_names,
+                example=Batch(arrays[: len(sample.data_names)], sample.batch.axes[: len(sample.data_names)]),
+                is_guessed=example is None and not self._forms,
+                predict=lambda batch: predictor.run(batch, 0).outputs,
+                schema=self.schema or Schema(),
+            )
+            files.write(export, os.path.expanduser(path))
+
+    def _example(self, given: Any) -> Sample:
+        if given is not None:
+            return self._open(given, None, self.schema, batch_size=4, layout="auto", labelled=False).sample()
+        symbol = self.symbol
+        names = self._net.signature.data or ("data",)
+        return examples.made_up(symbol, self._forms or examples.guess_forms(symbol, self._net.held_values(), names))
+
     @classmethod
-    def load(cls, prefix: str | os.PathLike[str], epoch: int | None = None, **options: Any) -> "Model":
-        """What `save` or plain MXNet wrote. Without `epoch`, the newest. `options` are the constructor's."""
-        if epoch is not None:
+    def load(cls, prefix: str | os.PathLike[str], epoch: int | str | None = None, **options: Any) -> "Model":
+        """Load what `save` or plain MXNet wrote, or a checkpoint.
+
+        Args:
+            prefix: The prefix of saved files, or a run's checkpoint folder or URI.
+            epoch: A number, or for a run `"best"`. By default the newest.
+            options: Arguments of `Model`.
+        """
+        if epoch not in (None, "best"):
             check_count("epoch", epoch, 0)
-        base = os.path.expanduser(prefix)
+        if is_run_folder(prefix):
+            return cls._load_checkpoint(Folder(prefix), epoch, options)
+        if isinstance(epoch, str):
+            raise InputError(f'"best" needs the folder of a run, and {prefix} is none')
+        return cls._load_files(os.path.expanduser(prefix), epoch, options)
+
+    @classmethod
+    def _load_checkpoint(cls, folder: Folder, which: int | str | None, options: Mapping[str, Any]) -> "Model":
+        found = models.find(folder, which, lambda text: warnings.warn(text, CheckpointWarning, stacklevel=2))
+        forms = [InputForm(name, tuple(shape), dtype) for name, shape, dtype in found.manifest["run"].get("inputs", ())]
+        named = {"data_names": [each.name for each in forms]} if forms else {}
+        with tempfile.TemporaryDirectory(prefix="raymx-") as copied:
+            model = cls._load_files(str(models.copy_model_files(folder, found, copied)), None, {**named, **options})
+        model._forms = forms
+        return model
+
+    @classmethod
+    def _load_files(cls, base: str, epoch: int | None, options: Mapping[str, Any]) -> "Model":
         symbol = load_symbol(f"{base}-symbol.json")
         epochs = saved_epochs(base)
         if not epochs or epoch not in (None, *epochs):
@@ -196,7 +306,7 @@ class Model:
             name = re.sub("^(arg|aux):", "", key)
             groups["aux_params" if name in aux else "arg_params"][name] = value
         with mode.active():
-            model = cls(symbol, **(groups | options))
+            model = cls(symbol, **{**groups, **options})
         if os.path.exists(f"{base}-schema.json"):
             model.schema = Schema.from_json(Path(f"{base}-schema.json").read_text("utf-8"), f"{base}-schema.json")
         return model
@@ -234,6 +344,7 @@ class Model:
         model = copy.copy(self)
         model._net = self._net.with_values(program.layout, values)
         model.schema = schema
+        model._forms = program.data_forms
         return model
 
     def _saved_names(self, symbol: Any, parameters: Sequence[tuple[str, str]]) -> dict[str, str]:
@@ -278,6 +389,12 @@ def _checked(feed: Feed, program: Program, values: list[np.ndarray]) -> tuple[Pr
     if isinstance(feed, RowFeed):
         feed.check(program.inputs)
     return program, values
+
+
+def is_run_folder(path: str | os.PathLike[str]) -> bool:
+    """Unless it is the prefix of a saved model too."""
+    base = os.path.expanduser(path)
+    return "://" in base or (os.path.isdir(base) and not os.path.exists(f"{base}-symbol.json"))
 
 
 def load_symbol(path: str) -> Any:

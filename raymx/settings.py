@@ -65,7 +65,18 @@ def check_ports(ports: Any) -> None:
 class Workers:
     """How many workers to run, on what, and how long to wait for them.
 
-    `count` is a number, `(min, max)`, or None for one on each device of the cluster.
+    Args:
+        count: `4` waits for four, and goes on with fewer after a failure. `(2, 8)` starts at two, grows to eight, and
+            pauses below two. None is one for each device.
+        device: `"cpu"` or `"gpu"`.
+        cpus: Each worker's CPUs, and its threads unless you have set `OMP_NUM_THREADS`.
+        resources: Further Ray resources that each needs.
+        slices: Into how many parts each batch is cut, up to 2^20. By default one for each worker.
+        work_load_list: A weight for each worker's share of a batch, or `"auto"` to follow their speed.
+        timeout_s: The silence after which a worker or server counts as dead.
+        step_timeout_s: The same for one that is alive but stuck in a step.
+        start_timeout_s: The longest wait for workers.
+        group2ctx: As in `Symbol.bind`, on each worker.
     """
 
     count: int | tuple[int, int] | None
@@ -163,7 +174,17 @@ def two_bit_threshold(compression: Any) -> float | None:
 
 @dataclass(frozen=True)
 class Store:
-    """The parameter servers, and the wire between members. Listeners take their port from `ports`, ends included."""
+    """The parameter servers, and their links.
+
+    Args:
+        mode: With `"async"`, each worker takes whole batches, and their gradients are applied as they arrive.
+        servers: How many, up to 4,096. By default one on each node that has workers.
+        compression: `"fp16"` sends gradients and weights in half precision. Or MXNet's `{"type": "2bit", "threshold":
+            0.5}`.
+        ports: `(first, last)`, the TCP ports to listen on. By default any.
+        replicas: With 2, every update is made on two servers, so a server's failure repeats no step.
+        encrypt: Use TLS between nodes.
+    """
 
     mode: str = "sync"
     _: KW_ONLY
@@ -171,7 +192,7 @@ class Store:
     compression: str | Mapping[str, Any] | None = None
     ports: tuple[int, int] | None = None
     replicas: int = 1
-    encrypt: bool = True  # Links between nodes use TLS.
+    encrypt: bool = True
 
     def __post_init__(self) -> None:
         use_python_numbers(self)
@@ -190,7 +211,22 @@ class Store:
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """Where checkpoints go, how often besides each epoch's end, and which stay."""
+    """Where checkpoints go, when they are written, and which stay.
+
+    One is always written after each epoch, at a stop, and at Ctrl-C, SIGTERM or SIGHUP.
+
+    Args:
+        path: A folder or an fsspec URI. Only the driver needs to reach it. `s3://` needs the `s3` extra.
+        every_steps: Also write one after every so many steps.
+        every_s: Or seconds. `"auto"` is 30 s, or more if writing would take over 2% of the time.
+        keep: How many of the newest stay. With an iterator, so does the one from the current epoch's start.
+        best: A figure such as `"val-accuracy"`. The epoch with its best value stays too.
+        resume: `False` starts over, and moves the earlier run into `earlier-1/`.
+        allow_changes: Resume although the code, the arguments or the data differ.
+        mode: Whether `best` is the `"min"` or the `"max"`. By default its metric or its name says.
+        storage_options: Passed to fsspec.
+        timeout_s: The longest wait for storage that makes no progress.
+    """
 
     path: str | os.PathLike[str] = field(repr=False)  # A URI may hold a password.
     _: KW_ONLY
@@ -199,10 +235,10 @@ class Checkpoints:
     keep: int = 3
     best: str | None = None
     resume: bool = True
-    allow_changes: bool = False  # Resume although the code, the arguments or the data differ.
-    mode: str = "auto"  # Whether `best` is the "max" or the "min".
+    allow_changes: bool = False
+    mode: str = "auto"
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
-    timeout_s: float = 600  # The longest wait for storage that makes no progress.
+    timeout_s: float = 600
 
     def __post_init__(self) -> None:
         use_python_numbers(self, "storage_options")

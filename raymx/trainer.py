@@ -51,12 +51,21 @@ _setting_up = threading.RLock()
 
 @dataclass(frozen=True)
 class Result:
-    """What `fit` returns."""
+    """What `fit` returns.
+
+    Args:
+        model: The model after the last step.
+        steps: The run's steps, with those before a resume.
+        events: All events but `StepDone`.
+        history: A dict of figures for each epoch.
+        best: The model of the best epoch. None without `Checkpoints(best=)`.
+    """
 
     model: Model
-    steps: int  # Of this run, those before a resume included.
-    events: list[events.Event]  # All but StepDone.
+    steps: int
+    events: list[events.Event]
     history: list[dict[str, Any]]
+    best: Model | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +80,12 @@ class MemberStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """Where a Trainer stands."""
+    """Where a Trainer stands.
+
+    Args:
+        step, epoch: How many are complete.
+        workers, servers: Each has `name`, `pid`, `node_id` and the `rows` of its last step.
+    """
 
     step: int
     epoch: int
@@ -80,7 +94,22 @@ class Status:
 
 
 class Trainer:
-    """Trains a Model, or a bare `net`, on workers and parameter servers. See docs/interface.md."""
+    """Trains a Model on workers and parameter servers.
+
+    Args:
+        model: A Model, or a network for one.
+        optimizer: A name or an instance. It is treated as Module treats it for a Symbol, and as `gluon.Trainer` does
+            for a Block.
+        optimizer_params: The settings of an optimizer that is given by name.
+        workers: A number, `(min, max)`, or `Workers`. By default one for each device, also as the cluster grows.
+        kvstore: `"dist_async"`, a `Store`, or any other of MXNet's names, which all mean synchronous training.
+        checkpoint: A folder, a URI, or `Checkpoints`.
+        seed: For the first weights, the order of the rows, and Dropout.
+        local_mode: Run everything in this process, without Ray.
+        verbose: Log progress through the logger `raymx`. Otherwise it is logged at DEBUG.
+        normalize_by: What you would pass to `gluon.Trainer.step`. By default the rows of the batch, or 1 if the loss is
+            a mean already.
+    """
 
     def __init__(
         self,
@@ -130,13 +159,15 @@ class Trainer:
 
     @property
     def model(self) -> Model:
-        """The weights after the last committed step. While the run waits for members, the newest on the driver."""
+        """The model after the last step, also after an error. While the run waits for workers, it may be of an earlier
+        step.
+        """
         with self._turns.taken():
             return self._training.current_model() if self._training else self._state.model
 
     @property
     def learning_rate(self) -> float:
-        """The next step's. Setting it replaces any scheduler."""
+        """The next step's learning rate. Setting it replaces any scheduler."""
         return self._state.schedule.learning_rate
 
     @learning_rate.setter
@@ -165,7 +196,29 @@ class Trainer:
         batchify_fn: Callable[[list[Any]], Any] | None = None,
         eval_every: int = 1,
     ) -> Result:
-        """Train until epoch `num_epoch`, going on from the checkpoint if there is one."""
+        """Train, going on from the checkpoint if there is one. A second call keeps the optimizer's state.
+
+        Args:
+            train_data: Arrays, a Dataset, an iterator of batches, a Ray Dataset, or what `raymx.data` reads.
+            y: The labels of arrays.
+            num_epoch: The epoch to end at.
+            begin_epoch: The epoch to begin at, unless a checkpoint says. It does not advance a scheduler.
+            batch_size: Rows in a step, over all workers together. An iterator brings its own.
+            shuffle: Give the rows a new order in each epoch. An iterator keeps its own.
+            layout: `"rowmajor"` if an array's first axis has the rows, and `"colmajor"` if its last. `"auto"` compares
+                its shape with that of `y`.
+            epoch_size: Make an epoch this many batches, in place of one pass over the data.
+            eval_data: Data to score after each epoch. It may be a pair `(X, y)`.
+            eval_metric: MXNet's metrics or their names. By default accuracy and cross-entropy for a classifier, RMSE
+                for a regression, and otherwise the loss.
+            validation_metric: Metrics for `eval_data`, if they differ.
+            clip_global_norm: The largest norm of the whole gradient, after `rescale_grad`.
+            monitor: An `mx.monitor.Monitor`, for a Symbol. It sees the first slice of the batch.
+            batch_end_callback, epoch_end_callback: As in Module. The second runs after validation.
+            callbacks: Functions that get every event. Any callback stops the run by returning `False`.
+            batchify_fn: Gluon's, for a Dataset. If it pads, each slice is padded as the whole batch would be.
+            eval_every: Score `eval_data` only after every so many epochs.
+        """
         request = FitRequest(
             train_data=train_data,
             y=y,
@@ -216,13 +269,17 @@ class Trainer:
             if training.interrupts.is_hard or self._is_closing:  # An interrupt may have cut a message in two.
                 self.close()
         position = training.driver.position
-        return Result(trainer_state.model, position.steps, event_bus.events, position.history)
+        return Result(trainer_state.model, position.steps, event_bus.events, position.history, training.best)
 
     @ending_passes()
     def score(
         self, X: Any, y: Any = None, *, eval_metric: Any = None, batch_size: int = 128, layout: str = "auto"
     ) -> dict[str, float]:
-        """As `Model.score`, over the workers."""
+        """Score data on the workers.
+
+        Args:
+            X, y, eval_metric, batch_size, layout: As in `fit`.
+        """
         with self._turns.taken():
             training = self._training
             model = self._state.model
@@ -239,7 +296,11 @@ class Trainer:
 
     @ending_passes()
     def predict(self, X: Any, *, batch_size: int = 128, layout: str = "auto", raw: bool = False) -> Any:
-        """As `Model.predict`, over the workers."""
+        """Predict on the workers.
+
+        Args:
+            X, batch_size, layout, raw: As in `Model.predict`.
+        """
         with self._turns.taken():
             model = self.model
             feed, program, values = model._for_prediction(X, batch_size, layout, is_for_gpu=self._is_for_gpu)
@@ -248,7 +309,12 @@ class Trainer:
 
     @ending_passes()
     def predict_dataset(self, dataset: Any, *, batch_size: int = 128, raw: bool = False) -> Any:
-        """A Ray Dataset with the outputs as further columns. Its tasks compute them, with the present weights."""
+        """A Ray Dataset with a further column for each output, computed as it is read.
+
+        Args:
+            dataset: A Ray Dataset.
+            batch_size, raw: As in `Model.predict`.
+        """
         if not is_ray_dataset(dataset):
             raise InputError(f"predict_dataset takes a ray.data.Dataset, not a {type(dataset).__name__}. Use predict.")
         from raymx.cluster import predictions
@@ -286,7 +352,11 @@ class Trainer:
             yield Evaluation(stack, coordinator, program, feed, accumulator)
 
     def resize(self, count: int | tuple[int, int] | None) -> None:
-        """Change the number of workers from the next step on. For a number, that step waits until they are there."""
+        """Change the number of workers from the next step on.
+
+        Args:
+            count: As in `Workers`. For a number, that step waits until they are there.
+        """
         with self._turns.taken():
             resized = with_count(self._state.workers, count)
             if self._membership:
@@ -295,10 +365,11 @@ class Trainer:
             self._state.resize(resized)
 
     def stop(self) -> None:
-        """Make `fit` return, with no further step committed."""
+        """Make `fit` return without another step."""
         self._state.event_bus.stop()
 
     def status(self) -> Status:
+        """The step, the epoch, and the workers and servers."""
         training = self._training
         membership = self._membership
         latest = (training and training.coordinator) or self._state.snapshot
@@ -317,7 +388,7 @@ class Trainer:
         )
 
     def close(self) -> None:
-        """End the actors, and a private Ray. From a callback, stop first. A later call to `fit` starts them again."""
+        """End the workers and servers, as leaving a `with` block does. A later `fit` starts them again."""
         self._is_closing = self._training is not None
         if self._is_closing:
             self.stop()

@@ -46,9 +46,15 @@ def storage_errors(doing: str) -> Iterator[None]:
 
 def newest(folder: Folder, warn: Callable[[str], None], read: Read = format.read) -> Found | None:
     """None only if the folder has never held a whole checkpoint."""
+    with storage_errors(f"read {folder.shown}"):
+        names = folder.checkpoints()
+    return first_whole(folder, names[::-1], warn, read)
+
+
+def first_whole(folder: Folder, names: Sequence[str], warn: Callable[[str], None], read: Read) -> Found | None:
     skipped: dict[str, str] = {}
     with storage_errors(f"read {folder.shown}"):
-        for name in reversed(folder.checkpoints()):
+        for name in names:
             try:
                 found = Found(name, *read(folder, name), skipped)
             except format.Damaged as damage:
@@ -65,6 +71,12 @@ def newest(folder: Folder, warn: Callable[[str], None], read: Read = format.read
     if skipped:
         warn(f"{_list(folder, skipped)}. It was the first, so the run starts over.")
     return None
+
+
+def figure_of(run: Mapping[str, Any], figure: str | None) -> float:
+    """NaN unless the checkpoint is of an epoch's end, and that epoch has this figure."""
+    is_at_epoch_end = run.get("history") and not run["nbatch"]
+    return run["history"][-1].get(figure, math.nan) if is_at_epoch_end else math.nan
 
 
 def _list(folder: Folder, skipped: Mapping[str, str]) -> str:
@@ -141,7 +153,10 @@ class Archive:
         """A Trainer's."""
 
         def write(folder: Folder, name: str, snapshot: Snapshot, run: Mapping[str, Any]) -> str:
-            return format.write(folder, name, contents, snapshot, {**run, **self._history.store(run["history"])})
+            whole = {**run, **self._history.store(run["history"])}
+            if figure := self.settings.best:
+                whole["best"] = {"figure": figure, "is_higher_better": higher_is_better(figure, self.settings.mode)}
+            return format.write(folder, name, contents, snapshot, whole)
 
         return self.add_with(write, snapshot, run)
 
@@ -206,8 +221,7 @@ class Archive:
             except format.Damaged:
                 return None
             self._places[name] = (run.get("epoch"), run.get("nbatch"))
-            at_epoch_end = run.get("history") and not run["nbatch"]
-            self._figures[name] = run["history"][-1].get(self.settings.best, math.nan) if at_epoch_end else math.nan
+            self._figures[name] = figure_of(run, self.settings.best)
         return self._figures[name]
 
     def close(self) -> None:

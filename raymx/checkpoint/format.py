@@ -1,4 +1,4 @@
-"""One checkpoint's files. docs/checkpoints.md describes them; tests/fixtures holds one of each version."""
+"""One checkpoint's files. docs/formats.md describes them; tests/fixtures holds one of each version."""
 
 import contextlib
 import hashlib
@@ -180,7 +180,7 @@ def read(folder: Folder, name: str, *, maps: bool = False) -> tuple[dict[str, An
     if manifest["format"] in SCRIPT_VERSIONS:
         raise CheckpointError(
             f"{folder.show(name)} holds the variables of the script {manifest['run']['script']['name']}, and no Model. "
-            "Resume it with raymx launch --checkpoint, or give another folder."
+            "Have the script save its model, and use those files. Only raymx launch --checkpoint resumes this folder."
         )
     arrays = {}
     for file, expected in manifest["files"].items():

@@ -52,7 +52,9 @@ def _finite(value: Any) -> Any:
 
 
 class Journal:
-    """A thread of its own stores the lines, so that storage never holds up a step.
+    """The file of a run's events.
+
+    A thread of its own stores the lines, so that storage never holds up a step.
 
     On a disk it appends each at once. An object store cannot append, so there `upload` rewrites the last part, and a
     part that is full is followed by another.

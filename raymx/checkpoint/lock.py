@@ -33,7 +33,10 @@ def _in_use(folder: Folder, text: bytes) -> CheckpointError:
 
 
 class FileLock:
-    """The kernel lets go of it when the process ends."""
+    """The lock of a checkpoint folder on a disk.
+
+    The kernel lets go of it when the process ends.
+    """
 
     def __init__(self, folder: Folder) -> None:
         os.makedirs(folder.root, exist_ok=True)
@@ -70,7 +73,10 @@ os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 class Lease:
-    """Object stores have no locks. The holder keeps rewriting a file; one that stops changing is a dead run's."""
+    """The lock of a checkpoint folder on an object store.
+
+    Object stores have no locks. The holder keeps rewriting a file; one that stops changing is a dead run's.
+    """
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder

@@ -1,4 +1,4 @@
-"""A script's checkpoint: format versions 3 and 4. docs/checkpoints.md describes it."""
+"""A script's checkpoint: format versions 3 and 4. docs/formats.md describes it."""
 
 import hashlib
 import itertools

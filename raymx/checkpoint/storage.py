@@ -9,8 +9,8 @@ from concurrent import futures
 from typing import Any
 
 from raymx import events
-from raymx.checkpoint import format
-from raymx.checkpoint.archive import Archive, Found, Read, storage_errors
+from raymx.checkpoint import format, models
+from raymx.checkpoint.archive import Archive, Found, Read, first_whole, storage_errors
 from raymx.checkpoint.folder import Folder
 from raymx.checkpoint.journal import Journal
 from raymx.checkpoint.redaction import without_passwords
@@ -81,6 +81,18 @@ class Storage:
         if not self._call(lambda: archive.go_back_to_epoch_start(found.manifest["run"]), what):
             raise other_order(self.show(found), "no checkpoint of that epoch's start is left")
         return self._call(lambda: archive.resume_point(read), what)
+
+    def read_best(self, read: Read) -> Found | None:
+        archive = self.archive
+        figure = self.settings.best
+        assert archive and figure
+        is_higher_better = events.higher_is_better(figure, self.settings.mode)
+
+        def find() -> Found | None:
+            names = models.ranked_by(archive.folder, figure, is_higher_better=is_higher_better)
+            return first_whole(archive.folder, names, archive.damage.append, read)
+
+        return self._call(find, f"storage to read {self._shown}")
 
     def close(self, *, waits: bool = True) -> None:
         """What stalled storage has yet to do is left to the background."""

@@ -30,6 +30,12 @@ def _workers(text: str) -> int | tuple[int, int]:
     return int(text) if text.isdigit() else _pair(text)
 
 
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d{0,6}(,[1-9]\d{0,6})*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 3,224,224")
+    return tuple(map(int, text.split(",")))
+
+
 def _add_table_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--fill", type=float, metavar="X", help="the number that stands in for a table's blank cells")
     command.add_argument(
@@ -55,7 +61,7 @@ def _add_launch_options(command: argparse.ArgumentParser, *, needs_workers: bool
         help="the workers; a range says that the script is written for one device",
     )
     add("-s", "--num-servers", type=int, metavar="N", help="default: one on each node that has workers")
-    add("--max-restarts", type=int, default=0, metavar="N", help="start again after the script's own error, so often")
+    add("--max-restarts", type=int, default=0, metavar="N", help="restart up to N times after the script's own error")
     add("--cpus", type=float, default=1, metavar="N", help="for each worker (default: %(default)s)")
     add("--device", choices=["cpu", "gpu"], help="with gpu, each worker has one; a rank sees it as mx.gpu(0)")
     add("--gpus-per-rank", type=int, metavar="N", help="give each rank several GPUs; implies --device gpu")
@@ -155,12 +161,24 @@ def parser() -> argparse.ArgumentParser:
     _add_table_options(train)
 
     predict = command("predict", "write a trained run's predictions for a file as CSV")
-    predict.add_argument("run", metavar="DIR", help="the --out of raymx train, or any checkpoint folder")
+    predict.add_argument("run", metavar="DIR", help="a run's folder; its best checkpoint is used, or its newest")
     predict.add_argument("data", metavar="DATA", help=f"{_DATA}; a label column is ignored")
     predict.add_argument(
         "--out", required=True, metavar="FILE.csv", help="gets a column prediction, or prediction_0, ..."
     )
     _add_table_options(predict)
+
+    export = command("export", "write a trained network for inference, as ONNX or as MXNet's two files")
+    export.add_argument("source", metavar="SOURCE", help="a run's folder, for its best or newest; or a saved prefix")
+    export.add_argument("--out", required=True, metavar="PATH", help="a .onnx file, or else a prefix")
+    export.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        metavar="N,N,...",
+        help="one row's, such as 3,224,224; once for each input (default: as trained, or inferred from the weights)",
+    )
 
     report = command("report", "write DIR/report.html from a run's events")
     report.add_argument("run", metavar="DIR", help="a checkpoint folder")

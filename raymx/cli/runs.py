@@ -147,12 +147,12 @@ def _start(runs: client.Runs, submission: Submission) -> int:
     return _await_start(runs, runs.submit(*submission))
 
 
-def _await_start(runs: client.Runs, name: str) -> int:
+def _await_start(runs: client.Runs, name: str, verb: str = "started") -> int:
     status = runs.await_status(name, lambda status: status.driver is not None or bool(status.detail))
     if status.state == "failed":
         print(f"raymx: {name} has failed: {status.detail}. See `raymx logs {name}`.", file=sys.stderr)
         return 1
-    print(f"{name} has started. `raymx logs {name} --follow` prints its output.")
+    print(f"{name} has {verb}. `raymx logs {name} --follow` prints its output.")
     return 0
 
 
@@ -234,7 +234,7 @@ def _stop(runs: Any, options: argparse.Namespace) -> None:
 
 def _resume(runs: client.Runs, options: argparse.Namespace) -> int:
     runs.resume(options.name)
-    return _await_start(runs, options.name)
+    return _await_start(runs, options.name, "resumed")
 
 
 if __name__ == "__main__":

@@ -73,7 +73,10 @@ class _Broadcasts:
 
 
 class Host:
-    """`run` never returns, so that its result tells the driver how the process ended."""
+    """Hosts one member in a Ray actor.
+
+    `run` never returns, so that its result tells the driver how the process ended.
+    """
 
     def __init__(self) -> None:
         self._broadcasts = _Broadcasts()

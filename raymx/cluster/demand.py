@@ -30,7 +30,7 @@ def _ask_autoscaler(bundles: Bundles) -> None:
 
 
 class _Request(NamedTuple):
-    """One driver's."""
+    """One driver's request for nodes."""
 
     bundles: Bundles
     claim: Claim

@@ -9,7 +9,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from raymx.one_device.relay import Relay
+from raymx.one_device.relay import ChainServer
 from raymx.protocol import COORDINATOR, Hello, Message, Peer
 from raymx.protocol.one_device import PassJob
 from raymx.runtime.jobs import Broadcasts, Handler, worker_key
@@ -118,7 +118,7 @@ def worker_for_job(net: Network, broadcasts: Broadcasts, job: int, *, shares_eng
 def server_for_job(blobs: BlobStore, net: Network, broadcasts: Broadcasts, job: int) -> Handler:
     """It imports no MXNet."""
     if isinstance(broadcasts.get(job), PassJob):
-        return Relay(net)
+        return ChainServer(net)
     from raymx.server.server import Server
 
     return Server(net, broadcasts, job, blobs)

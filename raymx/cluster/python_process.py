@@ -21,7 +21,10 @@ _START = (
 
 
 class PythonProcess:
-    """It starts at once, and waits for its arguments. Those hold the run's token, so they go through a pipe."""
+    """A child process that calls one function.
+
+    It starts at once, and waits for its arguments. Those hold the run's token, so they go through a pipe.
+    """
 
     def __init__(
         self, module: str, environment: Mapping[str, str], path: Sequence[str], *, warms_up: bool = False, **how: Any

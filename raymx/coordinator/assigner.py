@@ -10,7 +10,10 @@ from raymx.settings import Workers
 
 
 class SliceAssigner:
-    """The slices are fixed at the first step, so that the bits do not depend on which workers there are later."""
+    """Cuts batches into slices, and gives those to workers.
+
+    The slices are fixed at the first step, so that the bits do not depend on which workers there are later.
+    """
 
     def __init__(self, settings: Workers, tell: Callable[[str], None]) -> None:
         """`tell` is given a line for the log when the slices change."""
@@ -60,8 +63,8 @@ class SliceAssigner:
             self._fixed = self._loads()
         if before and not (settings.slices or self.follows_speed):
             self._tell(
-                f"the run has grown past its {before} slice(s), so each batch now has {len(self._fixed)}, and rounds "
-                "otherwise. Workers(slices=...) fixes their number"
+                f"the run has grown past its {before} slice(s), so each batch now has {len(self._fixed)}, and the "
+                "rounding changes. Workers(slices=...) fixes their number"
             )
 
     def cut(self, rows: int, *, alone: bool) -> list[range]:

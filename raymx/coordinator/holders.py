@@ -12,7 +12,10 @@ from raymx.tables import stripes
 
 @dataclass(frozen=True)
 class Holders:
-    """A server owns shards and stripes. Its replica, if it has one, holds them too."""
+    """Which servers hold each part of the state.
+
+    A server owns shards and stripes. Its replica, if it has one, holds them too.
+    """
 
     servers: tuple[Member, ...] = ()
     places: list[list[int]] = field(default_factory=list)  # By owner, the places of their holders.

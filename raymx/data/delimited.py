@@ -27,10 +27,15 @@ def read_csv(
     header: bool | None = None,
     decimal: str | None = None,
 ) -> Loaded:
-    """A table of numeric features and a label, which may be text. Columns go by name or by position.
+    """A table of numeric features and a label, which may be text.
 
-    `label` is by default the column named "label", else the last; None means that there is none. `features` are by
-    default all the others. `fill` stands in for blank cells. `header` and `decimal` settle what a file leaves open.
+    Args:
+        path: The file.
+        label: Its column, by name or position. By default `label`, or else the last. None if there is none.
+        features: Their columns. By default all the others.
+        fill: The number that stands in for blank cells.
+        header: Whether the first line names the columns, if the file leaves that open.
+        decimal: `"."` or `","`, likewise.
     """
     return table_of(read_grid(path, header), label, features, fill, decimal)
 

@@ -16,7 +16,11 @@ _DTYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E
 
 
 def read_idx(images: PathLike, labels: PathLike | None = None) -> Loaded:
-    """Images and their labels, gzipped or not. As in MXNet's MNISTIter, byte images become (1, H, W) in 0 to 1."""
+    """MNIST's format. As in MNISTIter, images of bytes become (1, H, W), from 0 to 1.
+
+    Args:
+        images, labels: The two files.
+    """
     X = _read(images)
     y = None if labels is None else _read(labels)
     if y is not None and len(X) != len(y):

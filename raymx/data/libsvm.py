@@ -16,10 +16,12 @@ MOST_INDEX = (1 << 31) - 2
 
 
 def read_libsvm(path: PathLike, num_features: int | None = None, *, zero_based: bool | None = None) -> Loaded:
-    """Sparse rows and their labels.
+    """Sparse rows and their labels. Labels stay as they are, so map -1 to 0 yourself.
 
-    Unless `zero_based` says, a file is zero-based if it has an index 0. A file that is scored or predicted is read
-    as the model's training file was.
+    Args:
+        path: The file.
+        num_features: The width of a row. By default the largest index says.
+        zero_based: Whether indices begin at 0. By default they do if the file has a 0.
     """
     if num_features is not None:
         check_count("num_features", num_features)

@@ -34,7 +34,10 @@ def _blocks() -> Any:
 
 @dataclass(frozen=True)
 class ColumnReader:
-    """Columns named as the inputs are those inputs. Otherwise "label" is the label, and the rest are features."""
+    """Turns a Ray Dataset's columns into a network's inputs.
+
+    Columns named as the inputs are those inputs. Otherwise "label" is the label, and the rest are features.
+    """
 
     signature: Signature
     columns: Sequence[str] = ()  # As the first block has them. Another's may come in another order.

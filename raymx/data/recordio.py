@@ -35,11 +35,13 @@ _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 def read_recordio(
     path: PathLike, transform: Callable[..., Any] | None = None, *, path_imglist: PathLike | None = None
 ) -> Source:
-    """Images that each worker reads and decodes for itself, so every node needs the file at this path.
+    """Images that each worker decodes for itself. Records without a picture are left out.
 
-    `transform(image)` or `transform(image, label)` gets an RGB NDArray of bytes, (H, W, 3), as in Gluon. Without
-    one, images are (3, H, W) in 0 to 255, as ImageRecordIter gives them. Records that hold no picture are left out.
-    `path_imglist` names a .lst file whose labels take the place of the records' own, as in ImageRecordIter.
+    Args:
+        path: The `.rec` file, which every node needs at this path. It needs no `.idx`.
+        transform: `transform(image)` or `transform(image, label)` gets RGB bytes as (H, W, 3). Without one, images are
+            (3, H, W), from 0 to 255.
+        path_imglist: A `.lst` file whose labels replace the records' own.
     """
     records = RecordFile(path)
     labels = None if path_imglist is None else _listed_labels(path_imglist, records)
@@ -65,7 +67,10 @@ def _listed_labels(path: PathLike, records: "RecordFile") -> list[np.ndarray]:
 
 
 class RecordFile:
-    """The records are found by walking the file, which also proves it whole; an .idx beside it is not needed."""
+    """A RecordIO file, with the place of each record.
+
+    The records are found by walking the file, which also proves it whole; an .idx beside it is not needed.
+    """
 
     def __init__(self, path: PathLike) -> None:
         self.path = os.path.abspath(os.path.expanduser(path))

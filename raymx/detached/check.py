@@ -22,7 +22,10 @@ _LAST_LINES = 20
 
 
 class Check:
-    """Each run has a copy of the working folder, so that it finds nothing that another has written."""
+    """One `raymx check`: a calm run, a killed one, and their comparison.
+
+    Each run has a copy of the working folder, so that it finds nothing that another has written.
+    """
 
     def __init__(self, runs: Runs, spec: Spec, scratch: Path, say: Callable[[str], None]) -> None:
         self._runs = runs
@@ -31,7 +34,7 @@ class Check:
         self._say = say
 
     def is_safe(self) -> bool:
-        self._say("running it calmly")
+        self._say("running it without failures")
         if self._run("calm", []).state != "finished":
             return False
         calm = results.read(self._scratch / "calm/results")
@@ -40,7 +43,7 @@ class Check:
                 "it takes no snapshot, so a restart begins at its start. Running it again, to see if that repeats"
             )
         else:
-            self._say(f"running it with its driver killed after step {', '.join(str(step) for _, step in kills)}")
+            self._say(f"running it with its driver killed after step(s) {', '.join(str(step) for _, step in kills)}")
         status = self._run("killed", kills)
         if status.state != "finished":
             return False
@@ -66,7 +69,7 @@ class Check:
         differing = _differing(calm, killed)
         unsteady: list[str] = []
         if differing:
-            self._say("running it calmly again, to see what differs in any case")
+            self._say("running it without failures again, to see what differs in any case")
             if self._run("again", []).state != "finished":
                 return False
             unsteady = _differing(calm, results.read(self._scratch / "again/results"))
@@ -74,7 +77,7 @@ class Check:
         unrepeated = [name for name in unsteady if not calm[name].startswith(results.NUMBER)]
         spoiled = [name for name in differing if name not in unsteady]
         if unrepeated:
-            self._say(f"NOT SAFE: even two calm runs differ, in {_named(unrepeated)}")
+            self._say(f"NOT SAFE: even two runs without failures differ, in {_named(unrepeated)}")
         elif spoiled:
             self._say(f"NOT SAFE: after {restarts} restart(s), these variables differ: {_named(spoiled)}")
         else:

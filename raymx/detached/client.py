@@ -1,6 +1,7 @@
 """How a command reaches the runs: those of the cluster that a Trainer would find, or else those of this machine."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -47,7 +48,7 @@ class Runs:
 
 
 class _OfThisMachine(Records):
-    """With no Ray to ask."""
+    """This machine's run records, read without Ray."""
 
     def status(self, name: str) -> Status:
         status = super().status(name)
@@ -61,6 +62,7 @@ class _OfThisMachine(Records):
 def connected() -> Iterator[Runs]:
     with contextlib.ExitStack() as stack:
         own = None if internals.running_cluster() else stack.enter_context(private.in_use())
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Under TLS, it reports its own slow shutdown as an error.
         stack.enter_context(contextlib.closing(Connection(verbose=False, private=own)))
         yield Runs()
 

@@ -41,7 +41,10 @@ class Commands(NamedTuple):
 
 
 class DriverHost:
-    """It may host the run's next driver too."""
+    """The actor whose child process is a submitted run's driver.
+
+    It may host the run's next driver too.
+    """
 
     def __init__(self, registry: Any, name: str) -> None:
         self._registry = registry

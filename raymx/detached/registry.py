@@ -24,7 +24,10 @@ _TICK_S = 0.05
 
 
 class Registry(Records):
-    """When it starts, as after the head's reboot, the runs that its records show as unfinished go on."""
+    """The actor on the head that keeps all submitted runs.
+
+    When it starts, as after the head's reboot, the runs that its records show as unfinished go on.
+    """
 
     def __init__(self) -> None:
         self._handle = ray.get_runtime_context().current_actor

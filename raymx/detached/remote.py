@@ -1,5 +1,6 @@
 """Commands from another machine. They go through Ray's own launcher, and so need the cluster's ssh key."""
 
+import io
 import os
 import secrets
 import shlex
@@ -28,25 +29,26 @@ def run_on_head(cluster: str, words: Sequence[str]) -> int:
     """Prints what the command prints, without the launcher's own lines. Returns its exit code."""
     _check_file(cluster)
     mark = secrets.token_hex(8)
-    # The shell joins the quoted halves, so an echo of the command itself has no mark. `ray exec` sets the variables.
-    quoted = f"{mark[:8]}''{mark[8:]}"
-    command = f"echo {quoted}; env -u PYTHONWARNINGS -u OMP_NUM_THREADS {shlex.join(words)}; echo {quoted} $?"
+    quoted = f"{mark[:8]}''{mark[8:]}"  # The shell joins the halves, so an echo of the command itself has no mark.
+    plain = f"env -u PYTHONWARNINGS -u OMP_NUM_THREADS {shlex.join(words)}"  # `ray exec` sets those.
+    # ssh's terminal joins the two streams, so the errors follow the output. It would also bring colour codes.
+    command = (
+        f"echo {quoted}; {{ errors=$(set -o pipefail; {{ {plain} | cat >&3; }} 2>&1); }} 3>&1; code=$?; "
+        f'echo {quoted}; printf "%s\\n" "$errors" | grep .; echo {quoted} $code'
+    )
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    others = []
-    is_inside = False
+    others = io.StringIO()
+    targets = [others, sys.stdout, sys.stderr, others]  # Each mark leads to the next.
     code = None
     with subprocess.Popen([*_RAY, "exec", cluster, command], errors="replace", **pipes) as launcher:  # type: ignore[call-overload]
         for line in launcher.stdout:
             before, found, after = line.partition(mark)
-            if is_inside:
-                print(before, end="", flush=True)
-            elif not found:
-                others.append(line)
+            print(before, end="", file=targets[0], flush=True)
             if found:
-                code = int(after) if is_inside else None
-                is_inside = not is_inside
+                del targets[0]
+                code = int(after) if len(targets) == 1 else None
     if code is None:
-        raise _unreachable(cluster, others)
+        raise _unreachable(cluster, others.getvalue().splitlines())
     return code
 
 

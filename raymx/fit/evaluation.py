@@ -71,7 +71,10 @@ def evaluate(coordinator: Coordinator, batches: Iterator[Work], scoring: int) ->
 
 
 class Evaluation:
-    """Keeps the data broadcast to the workers for as long as `stack` is open, so that each epoch's is sent once."""
+    """Scores or predicts some data on the workers.
+
+    Keeps the data broadcast to the workers for as long as `stack` is open, so that each epoch's is sent once.
+    """
 
     def __init__(
         self,

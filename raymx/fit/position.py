@@ -103,7 +103,10 @@ class RowBatches:
 
 
 class StreamBatches:
-    """The same for an iterator. A resumed run skips the batches that were used, and checks that they are the same."""
+    """The work of each epoch, for an iterator.
+
+    A resumed run skips the batches that were used, and checks that they are the same.
+    """
 
     def __init__(self, feed: Stream, inputs: Sequence[Input], epoch_size: int | None, position: Position) -> None:
         self.per_epoch = epoch_size
@@ -195,7 +198,10 @@ class StreamBatches:
 
 
 class BlockBatches(StreamBatches):
-    """The same for a Ray Dataset, whose rows the driver never sees."""
+    """The work of each epoch, for a Ray Dataset.
+
+    The driver never sees the rows.
+    """
 
     def __init__(
         self, feed: RayDataStream, inputs: Sequence[Input], epoch_size: int | None, position: Position

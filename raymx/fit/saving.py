@@ -52,6 +52,7 @@ class DriverState:
             "metric": {"form": form, "arrays": leaves},
             "callback_states": {name: _state_of(each) for name, each in self._stateful().items()},
             "settings": self.settings,
+            "inputs": self.builder.program.data_forms,
             "splitting": {
                 "whole_batches": self.builder.splitting.whole_batches,
                 "kept_because": self.builder.kept_because,

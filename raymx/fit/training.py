@@ -20,6 +20,7 @@ from raymx.data.source import Schema, classes_of
 from raymx.data.streams import Stream
 from raymx.errors import ClusterError, InputError, cause_of
 from raymx.fit import setup
+from raymx.fit.best import best_model
 from raymx.fit.evaluation import Evaluation
 from raymx.fit.job_builder import JobBuilder, resumed_state
 from raymx.fit.live_model import LiveModel
@@ -43,6 +44,8 @@ from raymx.state.snapshot import Snapshot
 from raymx.tables.scratch import ScratchError
 from raymx.variables import results
 
+Start = Callable[[Job, Snapshot, Callable[[], bool]], Coordinator]
+
 
 class _Validation(NamedTuple):
     """The held-out data, with the program and the metric that score them."""
@@ -61,6 +64,7 @@ class Training:
         self._request = request
         self.interrupts = Interrupts()
         self.coordinator: Coordinator | None = None
+        self.best: Model | None = None
         self.feed = self._open_train_data(trainer_state.model.schema)
         self._builder = JobBuilder(trainer_state, request, self.feed)
         self._first = self._builder.take_first()
@@ -217,7 +221,7 @@ class Training:
         self._is_validation_outdated = False
         return validation
 
-    def run(self, start: Callable[[Job, Snapshot, Callable[[], bool]], Coordinator]) -> None:
+    def run(self, start: Start) -> None:
         event_bus = self._state.event_bus
         self._follow_changes()  # Of the callbacks' `begin`.
         with contextlib.ExitStack() as stack:
@@ -232,16 +236,20 @@ class Training:
             has_ended = self._stage is not None and self._stage.ended_at == self._first.step
             if self.driver.position.epoch >= self._request.num_epoch or has_ended:
                 self._keep(self._first)
-                return
-            self._find_out_if_loss_is_mean()
-            stack.enter_context(self.interrupts.deferred())
-            job = self._builder.job(self.driver.accumulator.meter)
-            coordinator = start(job, self._first, lambda: event_bus.wants_stop or bool(self.interrupts.received))
-            stack.callback(coordinator.close)
-            stack.enter_context(
-                submitted.following(coordinator.membership, lambda: coordinator.step, self._state.resize)
-            )
-            self._train(stack, coordinator, storage)
+            else:
+                self._start_and_train(stack, start, storage)
+            if storage and storage.settings.best:
+                self.best = best_model(storage, self._state.model, self.program, event_bus.emit)
+
+    def _start_and_train(self, stack: contextlib.ExitStack, start: Start, storage: Storage | None) -> None:
+        event_bus = self._state.event_bus
+        self._find_out_if_loss_is_mean()
+        stack.enter_context(self.interrupts.deferred())
+        job = self._builder.job(self.driver.accumulator.meter)
+        coordinator = start(job, self._first, lambda: event_bus.wants_stop or bool(self.interrupts.received))
+        stack.callback(coordinator.close)
+        stack.enter_context(submitted.following(coordinator.membership, lambda: coordinator.step, self._state.resize))
+        self._train(stack, coordinator, storage)
 
     def _find_out_if_loss_is_mean(self) -> None:
         schedule = self._state.schedule

@@ -33,7 +33,10 @@ def ask_server(client: Client, key: str, title: str, members: Sequence[int], cal
 
 
 class Collectives:
-    """A call meets the other members' calls that have the same name, and that have had as many before them."""
+    """A rank's operations across ranks.
+
+    A call meets the other members' calls that have the same name, and that have had as many before them.
+    """
 
     def __init__(self, client: Client) -> None:
         self._client = client

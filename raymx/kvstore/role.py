@@ -6,8 +6,10 @@ VARIABLE = "RAYMX_ROLE"
 
 
 def is_worker_node() -> bool:
+    """Whether this process is a rank."""
     return os.environ.get(VARIABLE) == "worker"
 
 
 def is_server_node() -> bool:
+    """Whether this process is a server, as it is for an updater or a controller."""
     return os.environ.get(VARIABLE) == "server"

@@ -17,7 +17,10 @@ _DETECTIONS = ["pred_bboxes", "pred_labels", "pred_scores"]
 
 
 class OwnMetric:
-    """`total` covers the epoch. `window` is the user's object, which a callback may reset."""
+    """A user's metric, which runs on the driver.
+
+    `total` covers the epoch. `window` is the user's object, which a callback may reset.
+    """
 
     def __init__(self, metric: Any, outputs: list[int], labels: list[int], mode: NumpyMode, *, copy: bool) -> None:
         """With `copy`, the user's object is left alone."""

@@ -20,7 +20,10 @@ def _adds_up_gradients(thing: Any) -> bool:
 
 
 class TrainerWithoutStore(mx.gluon.Trainer):
-    """A subclass adds up the gradients, on each Parameter's first device. Each step multiplies them by `scale` too."""
+    """The base of a gluon.Trainer that has no kvstore.
+
+    A subclass adds up the gradients, on each Parameter's first device. Each step multiplies them by `scale` too.
+    """
 
     def __init__(self, params: Any, optimizer: Any, optimizer_params: Any, scale: float) -> None:
         super().__init__(params, optimizer, optimizer_params, kvstore=None)

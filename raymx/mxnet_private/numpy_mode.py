@@ -32,3 +32,9 @@ class NumpyMode:
     def convert(self, value: Any) -> Any:
         """An NDArray or a Symbol as the kind that Gluon takes in this mode. It shares its memory."""
         return value.as_np_ndarray() if self.arrays else value
+
+
+def with_numpy_shapes() -> contextlib.AbstractContextManager[None]:
+    """For raymx's own use. MXNet would announce it on the root logger, after which `basicConfig` does nothing."""
+    vars(mx.util)["_set_np_shape_logged"] = True
+    return mx.np_shape(True)

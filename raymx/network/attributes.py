@@ -220,7 +220,10 @@ def save_values(values: Mapping[str, Any], lacks_values: Callable[[Any], bool] |
 
 
 class Attributes:
-    """A value has the same name in every copy of the Block, such as "layer 3.temperature" or "variable beta"."""
+    """The Python attributes of a Block and its loss, by name.
+
+    A value has the same name in every copy of the Block, such as "layer 3.temperature" or "variable beta".
+    """
 
     def __init__(self, block: Any, loss: Any) -> None:
         self._owners = (block, loss)

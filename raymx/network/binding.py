@@ -16,7 +16,10 @@ from raymx.plan.layout import Layout, Tensor
 
 
 class Binding:
-    """MXNet writes into weights that it is only meant to read, so any that it might touch are `private` copies."""
+    """Ties a pass's NDArrays to the flat buffers of weights and gradients.
+
+    MXNet writes into weights that it is only meant to read, so any that it might touch are `private` copies.
+    """
 
     def __init__(
         self,

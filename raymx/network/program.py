@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import mxnet as mx
 import numpy as np
 
-from raymx.batch import Batch, BatchShape, Input
+from raymx.batch import Batch, BatchShape, Input, InputForm
 from raymx.mxnet_private.arrays import to_ndarray
 from raymx.mxnet_private.numpy_mode import NumpyMode
 from raymx.network.attributes import Attributes, Variables
@@ -155,6 +155,15 @@ class Program(ABC):
     @property
     def labels(self) -> list[Input]:
         return [each for each in self.inputs if each.is_label]
+
+    @property
+    def data_forms(self) -> list[InputForm]:
+        given = zip(self.inputs, self.batch_shape.row_shapes, self.batch_shape.axes)
+        return [
+            InputForm(each.name, (*map(int, shape[:axis]), None, *map(int, shape[axis:])), each.dtype)
+            for each, shape, axis in given
+            if not each.is_label
+        ]
 
     @property
     def has_loss_function(self) -> bool:

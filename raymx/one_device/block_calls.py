@@ -19,7 +19,7 @@ from raymx.one_device.block_traces import BlockTrace, BlockTracer, odd_leaves
 from raymx.one_device.buffers import Form
 from raymx.one_device.plans import Plan, Planning, Stay, Way, Weight
 from raymx.one_device.program import BlockCallProgram, Modes, Template
-from raymx.one_device.router import Cut, Known, Router, problem_of_arrays
+from raymx.one_device.router import CutCall, Known, Router, problem_of_arrays
 from raymx.plan.slices import cut_batch
 from raymx.splitting.passes import ancestors
 from raymx.splitting.rows import Flow
@@ -268,7 +268,9 @@ def found_small(known: Known, block: Any, forms: Sequence[Form], modes: Modes) -
     return verdict if verdict.gain * max(1, growth) ** 2 < 1 else None
 
 
-def call_block(router: Router, block: Any, arguments: Any, inputs: Sequence[Any], forms: Sequence[Form]) -> Cut | Stay:
+def call_block(
+    router: Router, block: Any, arguments: Any, inputs: Sequence[Any], forms: Sequence[Form]
+) -> CutCall | Stay:
     known = router.known(block)
     modes = Modes.current()
     layers = layers_of(block)
@@ -307,7 +309,7 @@ def call_block(router: Router, block: Any, arguments: Any, inputs: Sequence[Any]
     if modes.is_recording and any(tape.may_need_gradient(inputs[place]) for place in plan.uneven):
         return Stay("has an input whose gradient comes from only some of its outputs")
     verdict = router.run(key, plan, known, inputs, weights)
-    if isinstance(verdict, Cut) and plan.flags:
+    if isinstance(verdict, CutCall) and plan.flags:
         Attributes(block, None).write(plan.flags)
     return verdict
 

@@ -14,7 +14,10 @@ _ALIGN = 64
 
 
 class FlatLayout:
-    """Weights and gradients lie alike."""
+    """Where each tensor lies in a flat buffer of weights or gradients.
+
+    Weights and gradients lie alike.
+    """
 
     def __init__(self, forms: Sequence[Form]) -> None:
         self.forms = tuple(forms)

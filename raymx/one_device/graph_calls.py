@@ -16,7 +16,7 @@ from raymx.one_device import plans
 from raymx.one_device.buffers import Form
 from raymx.one_device.plans import Plan, Planning, Stay, Way, Weight, form_of
 from raymx.one_device.program import GraphProgram, Modes, as_kind
-from raymx.one_device.router import Cut, Known, Router, problem_of_arrays
+from raymx.one_device.router import CutCall, Known, Router, problem_of_arrays
 from raymx.plan.slices import cut_batch
 from raymx.splitting.passes import ancestors, descendants
 from raymx.splitting.rows import Flow
@@ -180,7 +180,7 @@ def _call(
     inputs: Mapping[str, Any],
     weights: Mapping[str, Weight],
     is_static: bool,
-) -> Cut | Stay:
+) -> CutCall | Stay:
     """The outputs are those of the whole graph."""
     if len(inputs) + len(weights) < len(graph.names):
         return Stay("has two variables of one name")
@@ -196,7 +196,7 @@ def _call(
     cut = router.run(key, plan, known, [inputs[name] for name in plan.inputs], weights)
     if isinstance(cut, Stay) or not plan.tail:
         return cut
-    return Cut(plan, plan.tail(cut.outputs, {**inputs, **{name: each.array for name, each in weights.items()}}))
+    return CutCall(plan, plan.tail(cut.outputs, {**inputs, **{name: each.array for name, each in weights.items()}}))
 
 
 # Hybridized Blocks.
@@ -207,7 +207,7 @@ def shape_key(call: calls.GraphCall) -> Hashable:
     return id(call.symbol), mx.autograd.is_recording(), *shapes
 
 
-def call_hybridized(router: Router, call: calls.GraphCall) -> Cut | Stay:
+def call_hybridized(router: Router, call: calls.GraphCall) -> CutCall | Stay:
     known = router.known(call.block)
     if known.details is None or known.details.symbol is not call.symbol:
         known.details = _Graph.of(call.symbol)
@@ -216,7 +216,7 @@ def call_hybridized(router: Router, call: calls.GraphCall) -> Cut | Stay:
     inputs = {name: array for name, array, parameter in variables if parameter is None}
     weights = {name: Weight.of(array, each.grad_req) for name, array, each in variables if each is not None}
     cut = _call(router, known, known.details, inputs, weights, call.is_static) if weights else plans.NO_WEIGHTS
-    if isinstance(cut, Cut):
+    if isinstance(cut, CutCall):
         return cut._replace(outputs=[as_kind(each, calls.is_numpys(call.symbol)) for each in cut.outputs])
     known.note_small(shape_key(call), cut)
     return cut
@@ -243,11 +243,11 @@ class ExecutorPasses:
         self.inputs = {name: arrays.pop(name) for name in calls.input_names(executor)}
         self._weights = {name: Weight.of(each, requests.get(name, "null")) for name, each in arrays.items()}
 
-    def forward(self, router: Router, known: Known, outputs: Sequence[Any], *, is_train: bool) -> Cut | Stay:
+    def forward(self, router: Router, known: Known, outputs: Sequence[Any], *, is_train: bool) -> CutCall | Stay:
         is_recording = is_train and self._trains
         with (mx.autograd.record if is_recording else mx.autograd.pause)(train_mode=is_train):
             cut = _call(router, known, self._graph, self.inputs, self._weights, False)
-        if isinstance(cut, Cut):
+        if isinstance(cut, CutCall):
             self.cut_as = is_train
             self.recorded = cut.outputs if is_recording else None
             with mx.autograd.pause():

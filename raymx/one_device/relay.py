@@ -57,7 +57,7 @@ class Summands:
             del self._buffers[key]
 
 
-class Relay:
+class ChainServer:
     """A node's link in the chain: it passes the weights on, and adds up its workers' gradients."""
 
     def __init__(self, net: Network) -> None:

@@ -48,7 +48,7 @@ class Known:
             self.small[key] = verdict
 
 
-class Cut(NamedTuple):
+class CutCall(NamedTuple):
     """A call that has run on the workers, with its outputs."""
 
     plan: Any
@@ -115,13 +115,13 @@ class Router:
 
     def run(
         self, key: Hashable, plan: Plan, known: Known, inputs: Sequence[Any], by_name: Mapping[str, Weight]
-    ) -> Cut | Stay:
+    ) -> CutCall | Stay:
         """What fails on a worker is left to the script's process, where it fails as it would without raymx, or not."""
         weights = [by_name[name] for name in plan.shared.program.names]
         try:
             with self._timed():
                 self._tell_of_freed()
-                return Cut(plan, self._forward(plan, self._shared(weights, known), inputs, weights))
+                return CutCall(plan, self._forward(plan, self._shared(weights, known), inputs, weights))
         except (InputError, WorkerError) as error:
             stay = Stay(f"does not run on a worker ({cause_in(error)})")
             self.remember(key, stay)

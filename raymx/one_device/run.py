@@ -19,7 +19,7 @@ from raymx.one_device.loading import RowLoader
 from raymx.one_device.members import Members
 from raymx.one_device.plans import Stay, TooSmall, form_of
 from raymx.one_device.program import Modes, arrays_in
-from raymx.one_device.router import Cut, Router
+from raymx.one_device.router import CutCall, Router
 from raymx.optim import operators
 from raymx.runtime.membership import Membership
 from raymx.settings import Workers
@@ -98,7 +98,10 @@ def _within(*, is_off: bool) -> Iterator[None]:
 
 
 class OneDeviceRun:
-    """A step is one backward pass of the script."""
+    """Takes a one-device script's calls, and cuts those that pay.
+
+    A step is one backward pass of the script.
+    """
 
     def __init__(self, membership: Membership, emit: Callable[[events.Event], None]) -> None:
         self.step = 0
@@ -150,7 +153,7 @@ class OneDeviceRun:
             _title_of(block), lambda: block_calls.call_block(self._router, block, arguments, inputs, forms)
         )
         self._count_rows(verdict, inputs)
-        if isinstance(verdict, Cut):
+        if isinstance(verdict, CutCall):
             return verdict.plan.results.fill(verdict.outputs)
         with _within(is_off=not verdict.may_cut_layers):
             return block.forward(*arguments)
@@ -160,7 +163,7 @@ class OneDeviceRun:
             _title_of(call.block), lambda: graph_calls.call_hybridized(self._router, call)
         )
         self._count_rows(verdict, [each for each, parameter in zip(call.arrays, call.parameters) if parameter is None])
-        if isinstance(verdict, Cut):
+        if isinstance(verdict, CutCall):
             return verdict.outputs
         with _within(is_off=True):
             return call.run()
@@ -173,7 +176,7 @@ class OneDeviceRun:
             each.recorded = None
         passes.cut_as = None
 
-        def forward() -> Cut | Stay:
+        def forward() -> CutCall | Stay:
             if calls.is_watched_or_placed(executor):
                 return Stay("has a Monitor or group2ctx")
             verdict = passes.forward(self._router, known, executor.outputs, is_train=is_train)
@@ -182,7 +185,7 @@ class OneDeviceRun:
 
         verdict = known.small.get(is_train) or self._decide("a Module's pass", forward)
         self._count_rows(verdict, list(passes.inputs.values()))
-        return isinstance(verdict, Cut)
+        return isinstance(verdict, CutCall)
 
     def executor_backward(self, executor: Any, gradients: Any, is_train: bool) -> bool:
         passes = self._router.known(executor).details
@@ -228,10 +231,10 @@ class OneDeviceRun:
             finally:
                 _thread.is_off = was_off
 
-    def _decide(self, title: str, call: Callable[[], Cut | Stay]) -> Cut | Stay:
+    def _decide(self, title: str, call: Callable[[], CutCall | Stay]) -> CutCall | Stay:
         with self._using_members():
             verdict = call()
-        if isinstance(verdict, Cut):
+        if isinstance(verdict, CutCall):
             self._tell_once(f"{title} is cut over the workers")
         elif verdict.reason and not (isinstance(verdict, TooSmall) and _thread.depth):
             self._tell_once(f"{title} runs in the script's process, because it {verdict.reason}")
@@ -261,10 +264,10 @@ class OneDeviceRun:
             self._has_started = True
             self._emit(self._members.membership.start_event(self.step))
 
-    def _count_rows(self, verdict: Cut | Stay, inputs: Sequence[Any]) -> None:
+    def _count_rows(self, verdict: CutCall | Stay, inputs: Sequence[Any]) -> None:
         """Those of the step's first call."""
         if not self._rows and inputs:
-            self._rows = verdict.plan.row_ranges[-1].stop if isinstance(verdict, Cut) else (*inputs[0].shape, 1)[0]
+            self._rows = verdict.plan.row_ranges[-1].stop if isinstance(verdict, CutCall) else (*inputs[0].shape, 1)[0]
 
     @property
     def _cut_s(self) -> float:

@@ -18,7 +18,7 @@ from raymx.network.program import Program
 from raymx.optim import spec
 from raymx.optim.mx_updater import row_state
 from raymx.optim.spec import FusedOptimizer, OptimizerSpec
-from raymx.plan.layout import Split
+from raymx.plan.layout import Sharding
 from raymx.settings import python_number
 from raymx.state import nesting
 
@@ -60,7 +60,7 @@ def fused_optimizer(optimizer: Any) -> FusedOptimizer | None:
     return None
 
 
-def split_of(optimizer: Any) -> Split:
+def split_of(optimizer: Any) -> Sharding:
     if fused_optimizer(optimizer):
         return "anywhere"
     if _is_mxnets(optimizer) and type(optimizer).__name__ in _PER_TENSOR:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from raymx.plan.layout import Split
+from raymx.plan.layout import Sharding
 
 IDLE, ADD_CHANGE, SGD, SGD_MOMENTUM, NAG, ADAM, ADAGRAD, RMSPROP, REPLACE = range(9)
 STATES = {SGD: 0, SGD_MOMENTUM: 1, NAG: 1, ADAM: 2, ADAGRAD: 1, RMSPROP: 1}
@@ -42,7 +42,7 @@ class OptimizerSpec:
 
     fused: FusedOptimizer | None
     optimizer: Any  # MXNet's, for the tensors that no kernel covers; None if there are none.
-    split: Split
+    split: Sharding
     lazy: bool  # Whether a row-sparse gradient changes its own rows only.
     lr_mults: tuple[float, ...]  # By key.
     wds: tuple[float, ...]

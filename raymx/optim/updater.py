@@ -15,7 +15,10 @@ from raymx.state.snapshot import SHARED, Snapshot
 
 
 class ShardUpdater:
-    """Fused kernels update what they can. MXNet's updater, or a script's own, gets the rest."""
+    """Applies the optimizer to one shard, and holds its state.
+
+    Fused kernels update what they can. MXNet's updater, or a script's own, gets the rest.
+    """
 
     def __init__(self, layout: Layout, shard: Shard, spec: OptimizerSpec, weights: np.ndarray, threads: int = 1):
         self.reducer = ShardReducer(layout, shard, threads)

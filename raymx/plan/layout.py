@@ -11,7 +11,7 @@ BLOCK = 2048  # Norms add up blocks of this many values, and shards are cut on t
 _ALIGN = 64
 
 Kind = Literal["dense", "sparse", "aux", "fixed"]
-Split = Literal["anywhere", "tensors", "never"]
+Sharding = Literal["anywhere", "tensors", "never"]
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Shard:
         self.dense_size = max(0, min(stop, layout.dense_size) - self.span.start)
 
 
-def cut_shards(layout: Layout, count: int, split: Split) -> list[Shard]:
+def cut_shards(layout: Layout, count: int, split: Sharding) -> list[Shard]:
     """Even shards, as far as the optimizer lets tensors be cut and parted."""
     pieces: list[list[Piece]] = [[] for _ in range(count)]
     owners = 1 if split == "never" else count

@@ -6,13 +6,13 @@ Tensors lie in the order of the forward pass. So weights go first to last, and g
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from raymx.plan.layout import Layout, Shard, Split
+from raymx.plan.layout import Layout, Shard, Sharding
 
 LEAST_SHARD_VALUES = 1 << 18  # Below this, a further message costs more than it hides.
 _MOST_SHARDS = 32
 
 
-class Stage(NamedTuple):
+class EarlyShards(NamedTuple):
     """Shards that can leave as soon as the gradients of `keys` are there."""
 
     shards: list[int]
@@ -23,7 +23,7 @@ def pays(layout: Layout, servers: int) -> bool:
     return servers > 1 and layout.gradient_size >= 2 * LEAST_SHARD_VALUES
 
 
-def count_shards(layout: Layout, servers: int, split: Split) -> int:
+def count_shards(layout: Layout, servers: int, split: Sharding) -> int:
     """Server i owns shards i, i + servers and so on, so that every link has work from each part of a pass."""
     is_uniform = all(layout.tensors[key].dtype == layout.gradient_dtype for key in layout.keys("dense"))
     if servers == 1 or split != "anywhere" or not is_uniform:
@@ -36,12 +36,12 @@ def frames_the_pass(layout: Layout, shard: Shard) -> bool:
     return any(layout.tensors[piece.key].kind in ("aux", "sparse") for piece in shard.pieces)
 
 
-def gradient_stages(layout: Layout, shards: Sequence[Shard]) -> list[Stage]:
+def gradient_stages(layout: Layout, shards: Sequence[Shard]) -> list[EarlyShards]:
     """The shards that may leave during the backward pass. The first shard waits for the end of it anyway."""
     early = [at for at in range(len(shards) - 1, 0, -1) if not frames_the_pass(layout, shards[at])]
     size = len(early) // _MOST_SHARDS + 1
     runs = [early[at : at + size] for at in range(0, len(early), size)]
-    return [Stage(run, sorted({piece.key for at in run for piece in shards[at].moving})) for run in runs]
+    return [EarlyShards(run, sorted({piece.key for at in run for piece in shards[at].moving})) for run in runs]
 
 
 def weight_needs(shards: Sequence[Shard]) -> dict[frozenset[int], list[int]]:

@@ -92,7 +92,10 @@ class Forward(Pass, frozen=True):
 
 
 class Backward(Pass, frozen=True):
-    """The worker forgets the call afterwards."""
+    """Script to worker: run these slices backward.
+
+    The worker forgets the call afterwards.
+    """
 
     is_training: bool
     inputs: list[int]  # Those whose gradients are wanted.

@@ -56,7 +56,7 @@ class WorkerJob:
 
     program: "Program"
     device: "Device"
-    split: layout.Split
+    split: layout.Sharding
     compression: Any
     is_async: bool
     meter: "Meter | None"  # None in a job that does not train.
@@ -65,7 +65,10 @@ class WorkerJob:
 
 @dataclass(frozen=True)
 class Scoring:
-    """Broadcast to the workers for the length of an evaluation. Its program may take other inputs than the job's."""
+    """What the workers need for an evaluation.
+
+    Broadcast to the workers for the length of an evaluation. Its program may take other inputs than the job's.
+    """
 
     program: "Program"
     meter: "Meter | None"  # None: the outputs are wanted.

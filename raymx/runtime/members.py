@@ -42,7 +42,10 @@ class Member:
 
 @dataclass(frozen=True)
 class Generation:
-    """A new one has a higher number. It follows any change of members, and any work that must be discarded."""
+    """One fixed set of members, with each worker's home.
+
+    A new one has a higher number. It follows any change of members, and any work that must be discarded.
+    """
 
     number: int = 0
     workers: tuple[Member, ...] = ()  # In the order in which they get slices.

@@ -386,6 +386,7 @@ class Membership:
     def declare_failed(self, member: Member, reason: str) -> None:
         self.remove(member)
         self.last_failure = (member, reason)
+        self._cut_links.pop(frozenset([member.node_id]), None)  # Its death explains a link that broke within its node.
         is_here = member.node_id == self.net.peer.node_id
         if member.peer or is_here:  # Otherwise the node is to blame, not the work.
             self._deaths.append(Death(member.predecessors, self.generation.number))

@@ -21,7 +21,7 @@ REPORT_S = 0.25
 
 
 class Superseded(Exception):
-    """A later driver has taken the run over."""
+    """Raised in a driver whose run a later one has taken over."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -35,7 +35,10 @@ def form_of(relay: Relay) -> tuple:
 
 
 class Round:
-    """The gradients of one attempt at a step, or of one push from each rank. Its dicts are by shard."""
+    """One sum of a group's gradients.
+
+    The gradients of one attempt at a step, or of one push from each rank. Its dicts are by shard.
+    """
 
     def __init__(self) -> None:
         self.totals: dict[int, Sum] = {}

@@ -5,6 +5,7 @@ It travels with whatever is shipped, so that a member runs the code that the run
 
 import contextlib
 import dis
+import io
 import os
 import re
 import site
@@ -56,7 +57,9 @@ def _installed_in(folder: Path) -> frozenset[str]:
     names = set()
     with contextlib.suppress(OSError):
         for record in folder.glob("*.dist-info/RECORD"):
-            names |= {re.split("[/,]", line)[0] for line in record.read_text(errors="replace").splitlines()}
+            with io.FileIO(record) as file:  # A rank's `open` would ask again whose file this is.
+                lines = file.readall().decode(errors="replace").splitlines()
+            names |= {re.split("[/,]", line)[0] for line in lines}
     return frozenset(names)
 
 

@@ -72,7 +72,10 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Script:
-    """On the launcher's node it runs where it lies. Elsewhere it runs in a copy of the files that it touches."""
+    """A script or a module, with its code and its arguments.
+
+    On the launcher's node it runs where it lies. Elsewhere it runs in a copy of the files that it touches.
+    """
 
     folder: Path
     name: str  # Its path within the folder. Empty for a module that is installed.

@@ -34,7 +34,10 @@ class Reduction(NamedTuple):
 
 
 class Reductions(NamedTuple):
-    """Both are empty if the pass cannot be traced."""
+    """How each output and each part of the loss is reduced over its rows.
+
+    Both are empty if the pass cannot be traced.
+    """
 
     outputs: Sequence[Reduction] = ()
     parts: Sequence[Reduction] = ()

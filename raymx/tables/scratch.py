@@ -76,7 +76,10 @@ class ScratchFile:
 
 @dataclass(frozen=True)
 class FileArray:
-    """Slicing it reads those rows."""
+    """An array in a scratch file, read by rows.
+
+    Slicing it reads those rows.
+    """
 
     file: ScratchFile
     offset: int

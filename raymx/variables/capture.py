@@ -1,4 +1,4 @@
-"""Describes variables as they are now. docs/checkpoints.md has the format."""
+"""Describes variables as they are now. docs/formats.md has the format."""
 
 import enum
 import functools

@@ -21,7 +21,10 @@ _MANY_LEAVES = 20_000
 
 
 class _Hasher(pickle.Pickler):
-    """Pickle is the quickest walk there is. What it writes is only hashed."""
+    """Hashes an object and all that it holds.
+
+    Pickle is the quickest walk there is. What it writes is only hashed.
+    """
 
     def __init__(self, is_known: IsKnown) -> None:
         self.digest = xxhash.xxh3_64()

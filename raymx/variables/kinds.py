@@ -47,7 +47,9 @@ def _package_of(module: Any) -> str:
 
 
 class Kinds:
-    """The user's own code, MXNet with its toolkits, and `packages` are *owned*: a restart may use their functions.
+    """Decides which classes and functions a snapshot may name.
+
+    The user's own code, MXNet with its toolkits, and `packages` are *owned*: a restart may use their functions.
 
     Another package's object is looked into as well, unless it holds something of the process, such as a socket.
     """

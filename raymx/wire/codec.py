@@ -7,14 +7,17 @@ import numpy as np
 
 from raymx import protocol as m
 from raymx.plan.gradients import Part, Rows, Span, sparse_from_arrays, sparse_to_arrays
-from raymx.plan.layout import Layout, Piece, Shard, Split, Tensor, cut_shards
+from raymx.plan.layout import Layout, Piece, Shard, Sharding, Tensor, cut_shards
 from raymx.protocol import Update
 
 
 class WireCodec:
-    """A `compression` of "fp16" covers the weights too. One that `compress_gradients` sets never does."""
+    """Packs a group's gradients and weights for the wire, and unpacks them.
 
-    def __init__(self, layout: Layout, split: Split, compression: Any = None) -> None:
+    A `compression` of "fp16" covers the weights too. One that `compress_gradients` sets never does.
+    """
+
+    def __init__(self, layout: Layout, split: Sharding, compression: Any = None) -> None:
         self.layout = layout
         self.compressor: Any = None
         self.quantizes = False
@@ -121,5 +124,5 @@ def codec_of(spec: m.GroupSpec) -> WireCodec:
         Tensor(str(each.key), each.shape, each.dtype, "sparse" if each.is_sparse else "dense") for each in spec.keys
     ]
     dtype = tensors[0].dtype
-    split: Split = "anywhere" if spec.is_cut else "tensors"
+    split: Sharding = "anywhere" if spec.is_cut else "tensors"
     return WireCodec(Layout(tensors, "float32" if dtype == "float16" else dtype), split)

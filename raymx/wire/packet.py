@@ -23,7 +23,10 @@ ReceiveBuffer = Callable[[Message], Sequence[np.ndarray]]
 
 
 class Network(Protocol):
-    """Messages to one name arrive in order, or the link closes and both ends get `Closed`."""
+    """A member's way to send and receive messages.
+
+    Messages to one name arrive in order, or the link closes and both ends get `Closed`.
+    """
 
     peer: Peer  # Our own name and address.
     listened_s: float  # Time spent in `poll`. Silence is measured by it, so that our own delays blame nobody.

@@ -79,7 +79,9 @@ def _context(token: bytes, is_server: bool) -> ssl.SSLContext:
 
 
 class TlsSocket:
-    """Has those of a socket's methods that a link uses. Bytes count as sent when the kernel has all their records.
+    """A socket under TLS.
+
+    Has those of a socket's methods that a link uses. Bytes count as sent when the kernel has all their records.
 
     So a caller that meets BlockingIOError must begin its next call with the same bytes.
     """

@@ -11,7 +11,10 @@ from raymx.plan.overlap import frames_the_pass, weight_needs
 
 
 class ForwardOverlap:
-    """The whole pass is queued in MXNet's engine, and each layer waits there for its own tensors."""
+    """Starts a forward pass while the weights are still arriving.
+
+    The whole pass is queued in MXNet's engine, and each layer waits there for its own tensors.
+    """
 
     def __init__(self, layout: Layout, shards: Sequence[Shard]) -> None:
         self.is_running = False

@@ -14,7 +14,7 @@ from raymx.plan.rows import derive_seed
 from raymx.worker.rendezvous import SliceLink
 
 
-class Passed(NamedTuple):
+class SliceResult(NamedTuple):
     """What one slice's pass has given."""
 
     outcome: Outcome
@@ -23,7 +23,7 @@ class Passed(NamedTuple):
 
 def run_in_halves(
     runner: Runner, link: SliceLink, halves: m.Halves, piece: m.Slice, batch: Batch, labels: int, monitor: Any
-) -> Passed:
+) -> SliceResult:
     """The last so many of the batch's arrays are `labels`."""
     arrays = runner.forward(batch, piece.seed, halves, monitor)
     if piece.index:  # The first slice's copy stands for all.
@@ -31,7 +31,7 @@ def run_in_halves(
     slices = link.gather(_packed((arrays, _labels_only(batch, labels))))
     if piece.index:
         gradients = pickle.loads(link.await_scatter().data)
-        return Passed(runner.backward(gradients, piece.seed, piece.share), None)
+        return SliceResult(runner.backward(gradients, piece.seed, piece.share), None)
     by_slice, batches = zip(*(pickle.loads(each.data) for each in slices))
     rows = [each.rows for each in batches]
     joined = [join(rule, own, rows) for rule, *own in zip(halves.rules, *by_slice)]
@@ -43,7 +43,7 @@ def run_in_halves(
     own, *others = _cut(halves.rules, gradients, rows)
     link.scatter(list(map(_packed, others)))
     ended = runner.backward(own, piece.seed, piece.share)
-    return Passed(
+    return SliceResult(
         ended._replace(outputs=scored.outputs, losses=scored.losses, computed_labels=scored.computed_labels), whole
     )
 

@@ -45,7 +45,10 @@ class GradientBuffers:
 
 
 class Home:
-    """A home that `is_near` shares memory with us. From any other, the weights arrive as Updates."""
+    """A worker's or a rank's link to its home server.
+
+    A home that `is_near` shares memory with us. From any other, the weights arrive as Updates.
+    """
 
     def __init__(self, net: Network, codec: WireCodec, name: str, *, is_near: bool, group: int = 0) -> None:
         self.name = name

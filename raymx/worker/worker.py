@@ -22,12 +22,12 @@ from raymx.mxnet_private.arrays import IS_THREADED
 from raymx.network import cuda
 from raymx.network.program import Counting, GradientHooks, Outcome, Predictor, Runner, Weights, measure_outputs
 from raymx.plan.gradients import Part
-from raymx.plan.overlap import Stage, gradient_stages
+from raymx.plan.overlap import EarlyShards, gradient_stages
 from raymx.runtime.jobs import Broadcasts, Scoring, WorkerJob, worker_key
 from raymx.wire.codec import WireCodec
 from raymx.wire.packet import Network, Packet, from_frames, to_frames
 from raymx.worker.forward_overlap import ForwardOverlap
-from raymx.worker.halves import Passed, run_in_halves
+from raymx.worker.halves import SliceResult, run_in_halves
 from raymx.worker.home import GradientBuffers, Home, Stack
 from raymx.worker.profiler import profiled
 from raymx.worker.rendezvous import SliceLink
@@ -74,7 +74,7 @@ class Worker:
         self._step = -1  # The weights are those after this one.
         self._orders: deque[tuple[Any, list[Any], float]] = deque()  # With their rows, and the time those took.
         self._residual: np.ndarray | None = None  # What two-bit compression has yet to send.
-        self._stages: list[Stage] = []
+        self._stages: list[EarlyShards] = []
         self._last_shards: list[int] = []
         self._forward_overlap: ForwardOverlap | None = None
         self._handlers: dict[type, Callable[[Any, Packet], None]] = {
@@ -256,13 +256,15 @@ class Worker:
             yield state
             state.append(attributes.export(names | attributes.save().differences(first)))
 
-    def _run_slices(self, order: m.Train, batches: Sequence[Batch], hooks: GradientHooks) -> tuple[Stack, list[Passed]]:
+    def _run_slices(
+        self, order: m.Train, batches: Sequence[Batch], hooks: GradientHooks
+    ) -> tuple[Stack, list[SliceResult]]:
         runner = self._own_runner()
         if not (self._forward_overlap and self._forward_overlap.finish()):
             runner.refresh()
         self._predictor = None
         stack: Stack = []
-        passes: list[Passed] = []
+        passes: list[SliceResult] = []
         for each, batch in zip(order.slices, batches):
             passes.append(self._run_slice(order, each, batch, hooks, runner))
             self._add_slice(stack, order, each, passes[-1].outcome)
@@ -276,12 +278,12 @@ class Worker:
         hooks: GradientHooks,
         runner: Runner,
         link: SliceLink | None = None,
-    ) -> Passed:
+    ) -> SliceResult:
         monitor = self._monitor if order.monitored and piece.index == 0 else None
         if link and order.halves:
             return run_in_halves(runner, link, order.halves, piece, batch, len(self._job.program.labels), monitor)
         counting = Counting(order.counted, link.add_counts) if link and order.counted else None
-        return Passed(runner.run(batch, piece.seed, piece.share, piece.scales, monitor, hooks, counting), batch)
+        return SliceResult(runner.run(batch, piece.seed, piece.share, piece.scales, monitor, hooks, counting), batch)
 
     def _add_slice(self, stack: Stack, order: m.Train, piece: m.Slice, outcome: Outcome) -> None:
         part = Part((piece.index, piece.index + 1), self._buffers[0], outcome.sparse)
@@ -295,7 +297,7 @@ class Worker:
         self._slice_threads = threads
         self._predictor = None
 
-        def finish(passes: list[Passed], trace: Any) -> None:
+        def finish(passes: list[SliceResult], trace: Any) -> None:
             stack: Stack = []
             for each, passed, gradient in zip(order.slices, passes, threads.gradients):
                 if gradient is not self._buffers[0]:
@@ -307,7 +309,7 @@ class Worker:
         runs = [partial(self._run_slice, order, each, batch, ()) for each, batch in zip(order.slices, batches)]
         threads.start(self._adder, order, runs, finish)
 
-    def _result_of(self, order: m.Train, passes: Sequence[Passed], trace: Any) -> _Result:
+    def _result_of(self, order: m.Train, passes: Sequence[SliceResult], trace: Any) -> _Result:
         meter = self._job.meter
         assert meter
         scored = [(batch, outcome) for outcome, batch in passes if batch]

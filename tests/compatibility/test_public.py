@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 import re
+import runpy
 import subprocess
 import sys
 import sysconfig
@@ -46,8 +47,30 @@ def interface():
     return [*describe("raymx", raymx), *flags]
 
 
+def is_in_the_manual(line):
+    """Of a class's methods and properties, it shows only Model's and Trainer's."""
+    member = re.match(r"raymx(?:\.[a-z]+)?\.([A-Z]\w+)\.\w+", line)
+    return not member or member[1] in ("Model", "Trainer")
+
+
+def test_the_reference_is_current_and_describes_every_argument():
+    reference = runpy.run_path(ROOT / "docs/make_reference.py")
+    assert reference["PAGE"].read_text() == reference["page"](), "run make reference"
+    for _, name, thing in reference["listed"]():
+        text, arguments = reference["described"](thing)
+        named = [each for names in arguments for each in names.split(", ")]
+        assert text and sorted(named) == sorted(each.name for each in reference["parameters_of"](thing)), name
+
+
+def test_the_manual_shows_all_that_is_pinned():
+    shown = set(re.findall(r"[\w-]+", (ROOT / "docs/reference.md").read_text()))
+    for line in (ROOT / "tests/fixtures/public.txt").read_text().splitlines():
+        name = re.sub(r"=.*", "", line)
+        assert set(re.findall(r"-*[A-Za-z][\w-]*", name)) - {"self", "--help", "-h"} <= shown, line
+
+
 def test_the_public_interface_is_as_pinned():
-    assert interface() == (ROOT / "tests/fixtures/public.txt").read_text().splitlines()
+    assert list(filter(is_in_the_manual, interface())) == (ROOT / "tests/fixtures/public.txt").read_text().splitlines()
 
 
 def test_all_that_a_release_had_is_still_there():

@@ -26,7 +26,8 @@ def test_a_run_outlives_its_client_its_driver_a_frozen_node_a_power_cut_and_the_
 
         def status():
             found = json.loads(lab.on(1, f"cat ~/.raymx/runs/{name}/record.json"))["status"]
-            assert found["state"] != "failed" and found["restarts"] <= restarts, on(1, f"raymx logs {name}")
+            is_under_way = found["state"] not in ("failed", "finished")
+            assert is_under_way and found["restarts"] <= restarts, on(1, f"raymx logs {name}")
             is_there = (found["restarts"], sorted(each["host"] for each in found["workers"])) == (restarts, hosts)
             return found["state"] == "running" and is_there and found
 
@@ -45,11 +46,11 @@ def test_a_run_outlives_its_client_its_driver_a_frozen_node_a_power_cut_and_the_
         assert digests_in(log) == calm, log
         return log
 
-    variables = f"--env HURRY={tmp_path}/hurry --env EPOCHS=30 --env OMP_NUM_THREADS=1"
+    variables = f"--env HURRY={tmp_path}/hurry --env EPOCHS=40 --env OMP_NUM_THREADS=1"
     for name in ("train.py", "calm.py"):
         (tmp_path / name).write_text(TRAINER.replace("(1, 2), slices=2", "(1, 3), slices=3"))
     ray_up(lab, tmp_path, [1, 2, 3])
-    calm = digests_in(lab.on(9, f"HURRY=/ EPOCHS=30 OMP_NUM_THREADS=1 python {tmp_path}/calm.py"))
+    calm = digests_in(lab.on(9, f"HURRY=/ EPOCHS=40 OMP_NUM_THREADS=1 python {tmp_path}/calm.py"))
     assert "No problems found" in on(1, "raymx doctor ~/ray_bootstrap_config.yaml")  # It waits for the hosts.
 
     # A node freezes with the driver on it, and wakes once the head has taken the run over.

@@ -23,10 +23,11 @@ def anchors_of(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path):
-    """A page's blocks are one script. Those of the manual go on from the README's network and data."""
-    start = "" if page.name == "README.md" else code_of(PAGES[0]).partition("\nwith ")[0]
-    (tmp_path / "page.py").write_text(f"{start}\n{code_of(page)}")
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    """A page's blocks are one script. If that has tests, they are run."""
+    code = code_of(page)
+    (tmp_path / "page.py").write_text(code)
+    command = [sys.executable, *["-m", "pytest"] * ("def test_" in code), "page.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
 
 
@@ -39,3 +40,10 @@ def test_links_and_named_tests_exist(page):
         assert target.exists(), name
         assert not anchor or anchor in anchors_of(target), f"{name}#{anchor}"
     assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in tests] == []
+
+
+def test_each_message_of_troubleshooting_is_one_that_raymx_has():
+    source = "".join(path.read_text() for path in (ROOT / "raymx").rglob("*.py"))
+    cells = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text())
+    messages = [each for cell in cells for each in re.findall("`(.*?)`", cell) if not each.startswith("lib")]
+    assert messages and [each for each in messages if each not in source] == []

@@ -14,7 +14,7 @@ from tests.support import eventually
 from tests.support.on_ray import SMALL
 
 TRAIN = """
-import multiprocessing, os, sys, time
+import logging, multiprocessing, os, sys, time
 import horovod.mxnet as hvd
 import mpi4py
 mpi4py.rc.initialize = False
@@ -30,6 +30,7 @@ def in_child(answers):
 
 if __name__ == "__main__":
     assert not MPI.Is_initialized() and extension_available("mxnet")
+    open("vendor/notes.txt").close()  # Beside what `pip install --target` has left.
     hvd.init()
     world = MPI.COMM_WORLD
     assert MPI.Is_initialized() and get_env_rank_and_size() == (world.Get_rank(), world.size) == (hvd.rank(), 2)
@@ -52,6 +53,7 @@ if __name__ == "__main__":
         child = context.Process(target=in_child, args=[answers])
         child.start()
         print(method, answers.get())
+    assert not logging.root.handlers  # Or the script's own basicConfig would do nothing.
     variables = map(os.environ.get, ("LR", "ONLY", "SHELL"))
     print("sees", RATE, own_library.NAME, *variables, sys.argv[1:], total.asnumpy()[0])
 """
@@ -64,8 +66,10 @@ def test_a_module_under_horovodruns_command_line_on_two_nodes(cluster, tmp_path,
         "tool/__init__.py": "RATE = 3",
         "tool/train.py": TRAIN,
         "lib/own_library.py": "NAME = 'lib'",
+        "vendor/notes.txt": "",
+        "vendor/some-1.0.dist-info/RECORD": "notes.txt,,",
     }.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     shell = os.environ.get("SHELL")
     for name, value in {"LR": "0.5", "PYTHONPATH": "lib", "SHELL": "/the/launchers"}.items():
@@ -116,8 +120,10 @@ def test_a_rank_that_doubles_up_keeps_its_local_rank_and_takes_its_nodes_own_gpu
         weight.initialize(ctx=ctx)
         trainer = hvd.DistributedTrainer([weight], "sgd", {"learning_rate": 1.0})
         for step in raymx.resumable(range(20)):
-            weight.grad(ctx)[:] = 1
-            trainer.step(1, ignore_stale_grad=True)
+            with mx.autograd.record():
+                total = weight.data(ctx).sum()
+            total.backward()
+            trainer.step(1)
             if os.environ["DMLC_NUM_ATTEMPT"] == "0":
                 (tmp_path / f"at-{step}").touch()
                 threading.Event().wait(0.15 if step < 15 else 60)

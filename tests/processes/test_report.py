@@ -74,7 +74,7 @@ def test_the_report_of_a_run_with_failures_and_a_resume(browser, tmp_path):
         and [each.text.split()[2:4] for each in find("tr.MemberLost")] == [["lost", "worker-0"]] * 2
     )
     assert find("h1")[0].text.endswith("<b>run") and not find("img, b, script, link") and browser.title != "owned"
-    assert find("#advice")[0].text.startswith("More workers") and len(find(".bar div")) == 5
+    assert find("#advice")[0].text.startswith("More workers") and len(find(".bar div")) == 6
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from ray.cluster_utils import Cluster
 
 import raymx
 from raymx import cli
+from raymx.detached import registry
 from tests.support import eventually, nets
 from tests.support.on_ray import SMALL
 from tests.support.submitted import ONE_DEVICE, RANKS, TRAINER, digests_in, resumed_steps
@@ -47,6 +48,18 @@ class Commands:
         """Until it has taken so many more."""
         first = self.until(name, lambda status: status["state"] == "running" and len(status["workers"]) == workers)
         return self.until(name, lambda status: status["step"] > first["step"] + steps)
+
+    def kept_step(self, name, least):
+        """That of the cluster's snapshot, once it has come so far. How soon it does depends on the machine's load."""
+
+        def look(actor):
+            return max((each.step for each in actor._runs[name].manifests.by_stage.values()), default=0)
+
+        def reached():
+            step = ray.get(registry.of_this_cluster().__ray_call__.remote(look))
+            return step >= least and step
+
+        return eventually(reached, 90)
 
     def hurry(self, name):
         (self.folder / "hurry").touch()
@@ -87,11 +100,12 @@ class TestOnACluster:
         status = commands.trains("night", 25)
         assert len({each["node_id"] for each in status["workers"]}) == 2
         assert "is running. Choose another name" in commands("submit", "--name", "night", "train.py", code=2)
+        kept = commands.kept_step("night", 20)
         os.kill(status["driver"]["pid"], signal.SIGKILL)
         commands.until("night", lambda now: now["restarts"] == 1)
         commands.trains("night", 20)
         (resumed,) = resumed_steps(commands("logs", "night"))
-        assert status["step"] - 20 <= resumed <= status["step"] + 5
+        assert resumed >= kept
         eventually(lambda: all(name.startswith("night/1/") for name in lasting_servers()))
 
         assert "has room for 2" in commands("resize", "night", "3", code=1)
@@ -115,10 +129,11 @@ class TestOnACluster:
         status = commands.until("script", lambda status: status["step"] > 30)
         if count == "2":
             assert "their number is fixed" in commands("resize", "script", "1", code=2)
+        kept = commands.kept_step("script", 20)
         os.kill(status["driver"]["pid"], signal.SIGKILL)
         commands.until("script", lambda now: now["restarts"] == 1)
         log = commands.hurry("script")
-        assert resumed_steps(log)[0] >= status["step"] - 25, log
+        assert resumed_steps(log)[0] >= kept, log
         assert digests_in(log) == commands.calm(text, "-n", count)
 
     def test_an_error_is_retried_only_so_often_and_no_variable_is_stored(self, commands, monkeypatch):

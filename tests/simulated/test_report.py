@@ -1,14 +1,17 @@
 """The report in a real browser, and the ready-made callbacks."""
 
 import json
+import re
 import sys
+import time
+from pathlib import Path
 
 import mxnet as mx
 import pytest
 
 import raymx
 from raymx.callbacks import EarlyStopping, ReduceOnPlateau, TensorBoard, Timeline
-from raymx.report.page import advice
+from raymx.report.page import advice, write_report
 from tests.support import nets
 from tests.support.nets import local
 
@@ -80,3 +83,29 @@ def test_the_timeline_has_a_track_for_each_member_and_the_profiled_operators(tmp
         sum(each["ph"] == "B" and "SoftmaxOutput" in each["name"] and "backward" not in each["name"] for each in own)
         == 2
     )
+
+
+def text_of_report(folder):
+    return re.sub(r"(?s)<(style|script).*?</\1>|<[^>]+>", " ", Path(write_report(folder)).read_text())
+
+
+def test_a_report_says_why_its_run_stopped_and_which_epoch_was_best(tmp_path):
+    scripted(tmp_path, EarlyStopping("train-error", patience=3))
+    text = text_of_report(tmp_path)
+    assert "early stopping, since train-error has not improved" in text
+    assert "The best epoch was 3" in text and "batch_size" in text
+
+
+def test_a_report_says_that_its_run_has_failed(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        local(nets.mlp(), checkpoint=tmp_path).fit(X, y, num_epoch=3, epoch_end_callback=lambda *_: 1 / 0)
+    assert "ZeroDivisionError" in text_of_report(tmp_path)
+
+
+def test_time_in_callbacks_is_billed_to_them():
+    heard = []
+    local(nets.mlp()).fit(
+        X, y, num_epoch=1, batch_size=10, batch_end_callback=lambda _: time.sleep(0.05), callbacks=heard.append
+    )
+    steps = [each for each in heard if isinstance(each, raymx.events.StepDone)]
+    assert sum(each.phases["callbacks"] for each in steps) > sum(each.phases["wire"] for each in steps)

@@ -37,7 +37,7 @@ def survive(cluster, *callbacks, optimizer="adam", workers=WORKERS, checkpoint=N
 
 
 SCHEDULES = [
-    pytest.param(range(first, first + 20), marks=[pytest.mark.slow] * (first >= 60)) for first in range(0, 200, 20)
+    pytest.param(range(first, first + 20), marks=[pytest.mark.slow] * (first >= 20)) for first in range(0, 200, 20)
 ]
 
 

@@ -317,7 +317,10 @@ class BlockRunner:
 
 
 class BlockPredictor:
-    """A Block that answers differently while training gets its loss from a second copy, which is told that it is."""
+    """Runs a Block for inference.
+
+    A Block that answers differently while training gets its loss from a second copy, which is told that it is.
+    """
 
     def __init__(
         self, program: BlockProgram, values: Sequence[np.ndarray], device: Device, reading: Reading, fetch: Fetch

@@ -15,7 +15,10 @@ _LISTERS = ("os", "glob", "pathlib", "shutil")
 
 
 class Fetcher:
-    """A forked child, such as a DataLoader's worker, may use it too."""
+    """Fetches each of the launcher's files before the script touches it.
+
+    A forked child, such as a DataLoader's worker, may use it too.
+    """
 
     def __init__(self, places: Places, *, is_resuming: bool) -> None:
         self._places = places

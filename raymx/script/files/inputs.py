@@ -37,7 +37,7 @@ def changes(saved: Mapping[str, str], places: Places) -> list[str]:
 
 
 class Inputs:
-    """A rank's."""
+    """The modules and files that a rank's set-up has read, with their digests."""
 
     def __init__(self, places: Places) -> None:
         self._places = places

@@ -13,7 +13,10 @@ _COMPRESSORS = ("gzip", "zipfile")  # The rest of their stream is in their memor
 
 
 class Logs:
-    """A snapshot has only their sizes. What they hold is put aside before the script starts again."""
+    """The log files that a rank writes.
+
+    A snapshot has only their sizes. What they hold is put aside before the script starts again.
+    """
 
     def __init__(self, places: Places, rank: int) -> None:
         self._places = places

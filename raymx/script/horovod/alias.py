@@ -24,7 +24,7 @@ class HorovodInternalError(RuntimeError):
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """Likewise."""
+    """Elastic scripts catch it. raymx never raises it."""
 
 
 def install(client: Client) -> None:

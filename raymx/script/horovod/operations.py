@@ -13,6 +13,7 @@ from raymx import protocol as m
 from raymx.errors import InputError
 from raymx.kvstore.errors import StoreError
 from raymx.mxnet_private.arrays import to_ndarray
+from raymx.mxnet_private.numpy_mode import with_numpy_shapes
 from raymx.script.horovod.world import ProcessSet, global_process_set, members_of, world
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
@@ -36,12 +37,12 @@ def forms_of(tensors: Sequence[Any], names: Sequence[object] = ()) -> list[m.Ten
 
 
 def _empty_like(tensor: Any) -> Any:
-    with mx.np_shape(True):
+    with with_numpy_shapes():
         return _as_kind_of(tensor, mx.nd.empty(tensor.shape, tensor.context, tensor.dtype))
 
 
 def _array_like(tensor: Any, values: np.ndarray) -> Any:
-    with mx.np_shape(True), mx.autograd.pause():
+    with with_numpy_shapes(), mx.autograd.pause():
         return _as_kind_of(tensor, to_ndarray(values, ctx=tensor.context))
 
 

@@ -189,7 +189,10 @@ def _size_of(process_set: ProcessSet) -> int:
 
 
 class DistributedTrainer(learners.TrainerWithoutStore):
-    """`num_groups` changes nothing, since the gradients always travel together."""
+    """Horovod's Trainer, which adds up the gradients over the ranks.
+
+    `num_groups` changes nothing, since the gradients always travel together.
+    """
 
     adds_up_gradients = True
 

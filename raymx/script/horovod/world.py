@@ -53,7 +53,10 @@ def world() -> World:
 
 
 class ProcessSet:
-    """Every rank passes it to `init` or `add_process_set`, whether it is a member or not."""
+    """Horovod's set of ranks that operations may be limited to.
+
+    Every rank passes it to `init` or `add_process_set`, whether it is a member or not.
+    """
 
     mpi_comm = None
 

@@ -37,7 +37,10 @@ def cut_by_rows(key: m.KeySpec, servers: int) -> list[m.KeySpec]:
 
 
 class Placement:
-    """The first rank to push a key decides its group."""
+    """Puts the keys of a script's stores into groups, and those on servers.
+
+    The first rank to push a key decides its group.
+    """
 
     def __init__(self, generation: Generation, cpus: float) -> None:
         self._generation = generation

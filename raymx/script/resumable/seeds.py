@@ -76,7 +76,9 @@ class Seeds:
 
 
 class FetchStreams:
-    """A restart fetches a loop's items again without running its body, and they must come in the same order.
+    """The states of NumPy's and Python's generators before a loop's fetches.
+
+    A restart fetches a loop's items again without running its body, and they must come in the same order.
 
     So this keeps the generators' state before each fetch that draws, if anything else has drawn since the last.
     """
