@@ -2,7 +2,7 @@
 
 The driver is the real one, in `Trainer.fit`. Its members are stand-ins in one other process, each on a TCP connection
 of its own, which speak the protocol and compute nothing. Each node has eight workers and a server.
-A callback hears each step.
+A callback hears each step, and the links have no TLS.
 """
 
 import multiprocessing
@@ -106,7 +106,8 @@ def stand_in(coordinator: m.Peer, members: Sequence[tuple[str, str]]) -> None:
 class Fleet(LocalFleet):
     def __init__(self, workers: int) -> None:
         super().__init__()
-        self.net = SocketNetwork(m.Peer(m.COORDINATOR, "head", "127.0.0.1"), WireSettings(TOKEN, 10), listen=True)
+        settings = WireSettings(TOKEN, 10, encrypt=False)
+        self.net = SocketNetwork(m.Peer(m.COORDINATOR, "head", "127.0.0.1"), settings, listen=True)
         self._nodes = [Node(f"node-{at}", PER_NODE, PER_NODE) for at in range(workers // PER_NODE)]
         self._size = workers + len(self._nodes)
         self._members = []
