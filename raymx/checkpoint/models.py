@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raymx.checkpoint import format
-from raymx.checkpoint.archive import Found, Read, figure_of, first_whole, newest, storage_errors
+from raymx.checkpoint.archive import Found, figure_of, first_whole, newest, storage_errors
 from raymx.checkpoint.folder import Folder
 from raymx.errors import InputError, listing
 
@@ -26,26 +26,30 @@ def ranked(folder: Folder) -> list[str]:
     """The checkpoints that have the figure of `Checkpoints(best=)`, best first. The newest names that figure."""
     runs = _runs(folder)
     rule = next((run.get("best") for run in reversed(runs.values())), None)
-    return ranked_by(folder, rule["figure"], is_higher_better=rule["is_higher_better"]) if rule else []
+    return _best_first(runs, rule["figure"], rule["is_higher_better"]) if rule else []
 
 
 def ranked_by(folder: Folder, figure: str, *, is_higher_better: bool) -> list[str]:
-    figures = {name: figure_of(run, figure) for name, run in _runs(folder).items()}
+    return _best_first(_runs(folder), figure, is_higher_better)
+
+
+def _best_first(runs: dict[str, dict[str, Any]], figure: str, is_higher_better: bool) -> list[str]:
+    figures = {name: figure_of(run, figure) for name, run in runs.items()}
     scored = [name for name, value in figures.items() if not math.isnan(value)]
     return sorted(scored, key=figures.__getitem__, reverse=is_higher_better)
 
 
-def find(folder: Folder, which: int | str | None, warn: Callable[[str], None], read: Read = format.read) -> Found:
+def find(folder: Folder, which: int | str | None, warn: Callable[[str], None]) -> Found:
     """`which` is "best", an epoch whose end has been kept, or None for the newest."""
     if which is None or not folder.checkpoints():
-        found = newest(folder, warn, read)
+        found = newest(folder, warn)
         missing = "has no checkpoint. Give a Trainer's checkpoint folder, or the --out of raymx train."
     elif which == "best":
-        found = first_whole(folder, ranked(folder), warn, read)
+        found = first_whole(folder, ranked(folder), warn, format.read)
         missing = "names no best checkpoint. Train with Checkpoints(best=...), or load an epoch by its number."
     else:
         epochs = {name: run.get("epoch", 0) for name, run in _runs(folder).items() if not run.get("nbatch")}
-        found = first_whole(folder, [name for name in reversed(epochs) if epochs[name] == which], warn, read)
+        found = first_whole(folder, [name for name in reversed(epochs) if epochs[name] == which], warn, format.read)
         missing = (
             f"has no checkpoint of epoch {which}. It has those of: {listing(sorted({*epochs.values()})) or 'none'}."
         )

@@ -1,6 +1,7 @@
 """raymx check"""
 
 import argparse
+import contextlib
 import os
 import tempfile
 from pathlib import Path
@@ -17,10 +18,7 @@ def run(options: argparse.Namespace) -> int:
     spec = spec_of(options)
     with tempfile.TemporaryDirectory(prefix="raymx-check-") as scratch:
         os.environ.update({HOME_VARIABLE: scratch, "RAY_ADDRESS": "local"})
-        connection = Connection(verbose=False)
-        try:
+        with contextlib.closing(Connection(verbose=False)):
             runs = Runs()
             spec.host = runs.own_address()
             return 0 if Check(runs, spec, Path(scratch), lambda text: print(text, flush=True)).is_safe() else 1
-        finally:
-            connection.close()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from raymx.cli.reading import best_model, read
+from raymx.cli.reading import load_best_or_newest, read
 from raymx.data.source import Schema
 from raymx.errors import InputError
 
@@ -15,7 +15,7 @@ from raymx.errors import InputError
 def run(options: argparse.Namespace) -> None:
     if os.path.exists(options.out) and os.path.exists(options.data) and os.path.samefile(options.out, options.data):
         raise InputError(f"--out {options.out} would overwrite the data. Choose another file.")
-    model = best_model(options.run)
+    model = load_best_or_newest(options.run)
     rows = read(options.data, options, like=model.schema or Schema(), labelled=False)
     outputs = model.predict(rows, batch_size=options.batch_size)
     columns = [

@@ -66,7 +66,7 @@ def _in_terms_of_flags() -> Iterator[None]:
         ) from None
 
 
-def best_model(run: str) -> Model:
+def load_best_or_newest(run: str) -> Model:
     """A run's best checkpoint if it names one, else its newest."""
     folder = Folder(run)
     with warnings.catch_warnings():

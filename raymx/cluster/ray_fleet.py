@@ -212,9 +212,8 @@ class RayFleet:
         if role == "worker" and self._overlaps and self._may_span_nodes():
             # It computes while its arrays travel, on the threaded engine. Operators in a bulk wait and end together.
             return {"MXNET_EXEC_BULK_EXEC_TRAIN": "0"}
-        return (
-            {} if self._workers.group2ctx else {"MXNET_ENGINE_TYPE": "NaiveEngine"}
-        )  # A quarter faster on small nets.
+        # The naive engine is a quarter faster on small networks.
+        return {} if self._workers.group2ctx else {"MXNET_ENGINE_TYPE": "NaiveEngine"}
 
     def _may_span_nodes(self) -> bool:
         slots = [node.slots for node in self._nodes if node.slots]

@@ -15,7 +15,7 @@ import ray
 
 from raymx.cluster.connection import Connection, PrivateRay
 from raymx.detached import registry
-from raymx.detached.record import UNFINISHED, home
+from raymx.detached.record import HOME_VARIABLE, UNFINISHED, home
 from raymx.errors import ClusterError
 
 _LOOK_S = 0.5
@@ -56,7 +56,7 @@ def _start() -> PrivateRay:
         keeper = subprocess.Popen(
             [sys.executable, "-m", __name__],
             cwd=home(),
-            env=os.environ | {"RAY_ADDRESS": "local", "RAYMX_HOME": str(home())},
+            env=os.environ | {"RAY_ADDRESS": "local", HOME_VARIABLE: str(home())},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

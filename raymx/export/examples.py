@@ -1,6 +1,5 @@
 """The inputs that an exported network is checked on."""
 
-import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -54,17 +53,16 @@ def guess_forms(symbol: Any, weights: Mapping[str, Any], names: Sequence[str]) -
 def _candidates(graph: Graph, weights: Mapping[str, Any]) -> Iterator[tuple[int, ...]]:
     """By the first layer that has a weight."""
     layers = (node for node in graph.nodes if node["op"] in ("FullyConnected", "Convolution", "Embedding"))
-    for layer in itertools.islice(layers, 1):
-        weight = weights.get(graph.nodes[layer["inputs"][1][0]]["name"])
-        if weight is None:
-            return
-        if layer["op"] == "Embedding":
-            yield from ((side,) for side in (*range(8, 513), *range(1, 8)))
-        elif layer["op"] == "FullyConnected":
-            yield (weight.shape[1],)
-        else:
-            channels = weight.shape[1] * int(attribute(layer, "num_group", "1"))
-            yield from ((channels, *[side] * (weight.ndim - 2)) for side in _SIDES)
+    layer = next(layers, None)
+    if layer is None or (weight := weights.get(graph.nodes[layer["inputs"][1][0]]["name"])) is None:
+        return
+    if layer["op"] == "Embedding":
+        yield from ((side,) for side in (*range(8, 513), *range(1, 8)))
+    elif layer["op"] == "FullyConnected":
+        yield (weight.shape[1],)
+    else:
+        channels = weight.shape[1] * int(attribute(layer, "num_group", "1"))
+        yield from ((channels, *[side] * (weight.ndim - 2)) for side in _SIDES)
 
 
 def fits(symbol: Any, weights: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> bool:

@@ -54,8 +54,8 @@ def _keep_forward_only(graph: Graph, node: Node) -> None:
 
 
 def difference(found: np.ndarray, expected: np.ndarray) -> float:
-    """The largest difference, as a share of the largest value. It is infinite if the shapes differ."""
-    if found.shape != expected.shape or not np.array_equal(np.isfinite(found), np.isfinite(expected)):
+    """The largest difference, as a share of the largest value. It is infinite if only one has a NaN somewhere."""
+    if not np.array_equal(np.isfinite(found), np.isfinite(expected)):
         return math.inf
     is_finite = np.isfinite(expected)
     wanted = expected[is_finite].astype(np.float64)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 from onnx import helper, numpy_helper
 
 from raymx.errors import InputError, gist, listing
@@ -57,7 +56,7 @@ def convert(network: Network, inputs: Mapping[str, np.ndarray], metadata: Mappin
         ir_version=_IR_VERSION,
         producer_name="raymx",
     )
-    onnx.helper.set_model_props(model, dict(metadata))
+    helper.set_model_props(model, dict(metadata))
     return model
 
 

@@ -26,23 +26,7 @@ def _prepare() -> None:
     """onnx 1.19 dropped `onnx.mapping`. The converter's warnings are of mistakes that an export's check would find."""
     import onnx
 
-    dtypes = map(
-        np.dtype,
-        [
-            "float16",
-            "float32",
-            "float64",
-            "int8",
-            "int16",
-            "int32",
-            "int64",
-            "uint8",
-            "uint16",
-            "uint32",
-            "uint64",
-            "bool",
-        ],
-    )
+    dtypes = map(np.dtype, "?bhilBHILefd")  # Booleans, integers and floats, of each size.
     codes = {dtype: onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in dtypes}
     mapping = types.SimpleNamespace(
         NP_TYPE_TO_TENSOR_TYPE=codes, TENSOR_TYPE_TO_NP_TYPE={code: dtype for dtype, code in codes.items()}

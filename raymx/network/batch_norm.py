@@ -139,9 +139,9 @@ class StatisticsListener(Protocol):
 
 
 class _RunningStatistics:
-    """One layer's running statistics.
+    """One layer's running statistics, since its last forward pass.
 
-    A layer's, since its last forward pass. They move in the backward pass, as MXNet's do on a CPU.
+    They move in the backward pass, as MXNet's do on a CPU.
 
     The threaded engine does not know that, and may run the backward passes of a layer that was used twice in either
     order. So each begins again from the first values, and applies all batches so far, the latest first.

@@ -14,10 +14,7 @@ _ALIGN = 64
 
 
 class FlatLayout:
-    """Where each tensor lies in a flat buffer of weights or gradients.
-
-    Weights and gradients lie alike.
-    """
+    """Where each tensor lies in a flat buffer of weights or gradients."""
 
     def __init__(self, forms: Sequence[Form]) -> None:
         self.forms = tuple(forms)

@@ -28,5 +28,5 @@ def snapshot_interval(cost_s: float, calm_interval_s: float, between_failures_s:
 
 
 def choose_keepers(nodes: Sequence[str]) -> list[list[int]]:
-    """Given each server's node, the two servers that keep its snapshots. None, if they are all on one node."""
+    """Given each server's node, the two servers that keep its snapshots. Empty if they are all on one node."""
     return choose_holders(nodes, 2) if len(set(nodes)) > 1 else []
