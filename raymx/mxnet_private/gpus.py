@@ -70,8 +70,8 @@ def keep_dropout_from_cudnn() -> None:
 def _without_cudnn_dropout(text: str) -> str:
     if '"Dropout"' not in text:
         return text
-    graph = json.loads(text)
+    graph = json.loads(text, strict=False)
     for node in graph["nodes"]:
         if node["op"] == "Dropout":
             node.setdefault(next((key for key in ("attr", "param") if key in node), "attrs"), {})["cudnn_off"] = "True"
-    return json.dumps(graph)
+    return json.dumps(graph, ensure_ascii=False)  # MXNet reads no \u escapes.
