@@ -148,8 +148,9 @@ def _start(runs: client.Runs, submission: Submission) -> int:
 
 
 def _await_start(runs: client.Runs, name: str, verb: str = "started") -> int:
+    """A script that has run has started, even if it has already exited with an error."""
     status = runs.await_status(name, lambda status: status.driver is not None or bool(status.detail))
-    if status.state == "failed":
+    if status.state == "failed" and status.exit_code is None:
         print(f"raymx: {name} has failed: {status.detail}. See `raymx logs {name}`.", file=sys.stderr)
         return 1
     print(f"{name} has {verb}. `raymx logs {name} --follow` prints its output.")

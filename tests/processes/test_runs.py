@@ -14,7 +14,8 @@ from ray.cluster_utils import Cluster
 
 import raymx
 from raymx import cli
-from raymx.detached import registry
+from raymx.cli import runs as cli_runs
+from raymx.detached import client, registry
 from tests.support import eventually, nets
 from tests.support.on_ray import SMALL
 from tests.support.submitted import ONE_DEVICE, RANKS, TRAINER, digests_in, resumed_steps
@@ -144,6 +145,8 @@ class TestOnACluster:
         assert log.count("tries with 14 0.5") == 2 and "ZeroDivisionError" in log
         status = json.loads(commands("status", "broken", "--json"))
         assert (status["state"], status["exit_code"], status["restarts"]) == ("failed", 1, 1)
+        with client.connected() as runs:  # As a `submit` that looks only once the script has failed.
+            assert cli_runs._await_start(runs, "broken") == 0
         commands.submit("broken", "print('mended')")
         assert "mended" in commands("logs", "broken", "-f") and "ZeroDivisionError" in commands("logs", "broken.1")
         assert "Did you mean 'broken'" in commands("status", "brokn", code=2)
