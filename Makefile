@@ -7,7 +7,7 @@ WRAP ?= $(abspath lab/seal)
 RUN := PATH="$(BIN):$$PATH" $(WRAP)
 HOROVOD := .venv-horovod
 ZOO := .venv-zoo
-BENCHMARKS := halves one_device coordinator softmax footprint startup faults runs replicas tables resumable sync_batch_norm checkpoints sparse data recordio
+BENCHMARKS := halves epochs one_device coordinator softmax footprint startup faults runs replicas tables resumable sync_batch_norm checkpoints sparse data recordio
 
 .PHONY: demo test test-slow test-cluster test-zoo test-horovod lint reference bench bench-quick bench-steps horovod soak env-%
 
@@ -43,10 +43,13 @@ reference: env-test
 
 # Every figure of docs/performance.md, in under two hours. The test hosts need what test-cluster does.
 bench: bench-steps
+	OMP_NUM_THREADS=1 $(RUN) python -m benchmarks.passes
 	for each in $(BENCHMARKS); do $(RUN) python -m benchmarks.$$each || exit; done
 	PATH="$(BIN):$$PATH" python -m benchmarks.hosts --horovod $(HOROVOD)/bin/python
 	$(RUN) python -m benchmarks.versus_horovod $(HOROVOD)/bin/python
 	PATH="$(BIN):$$PATH" python -m benchmarks.versus_horovod $(HOROVOD)/bin/python --hosts 2
+	PATH="$(BIN):$$PATH" python -m benchmarks.sync_batch_norm --hosts
+	PATH="$(BIN):$$PATH" python -m benchmarks.scale
 	PATH="$(BIN):$$PATH" python -m benchmarks.one_device --hosts
 	PATH="$(BIN):$$PATH" python -m benchmarks.tables --hosts
 	PATH="$(BIN):$$PATH" python -m benchmarks.runs --hosts

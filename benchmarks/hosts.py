@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import raymx
@@ -29,7 +30,7 @@ def _unreserving(fleet: type, *arguments: object, **options: object) -> object:
     return fleet(*arguments, **options | {"leave_cpus": True})
 
 
-def fit_here(name: str, workers: int, settings: dict, path: str) -> None:
+def fit_here(name: str, workers: int, settings: dict, path: str, form: dict) -> None:
     """On the head. With a `path` it races. Otherwise it says when to read the hosts' counters, which it cannot see."""
 
     def mark(event: raymx.events.Event) -> None:
@@ -39,13 +40,14 @@ def fit_here(name: str, workers: int, settings: dict, path: str) -> None:
     store = raymx.Store(**settings)
     if path:  # Several Trainers are up at once, so they are placed by the CPUs but reserve none.
         with mock.patch("raymx.cluster.ray_fleet.RayFleet", partial(_unreserving, RayFleet)):
-            return contenders.fit_in_rounds(NETS[name], path, workers=workers, kvstore=store)
+            return contenders.fit_in_rounds(NETS[name], path, workers=workers, kvstore=store, **form)
     with trainer_for(NETS[name], workers=workers, kvstore=store) as trainer:
         print("ms", time_fit(trainer, NETS[name], callbacks=[mark]).mean_ms)
 
 
-def fit_command(name: str, workers: int, path: str = "", **settings: object) -> str:
-    arguments = json.dumps([name, workers, settings, path])
+def fit_command(name: str, workers: int, path: str = "", form: dict | None = None, **settings: Any) -> str:
+    """`form` has arguments of `trainer_for`, and `settings` those of the Store."""
+    arguments = json.dumps([name, workers, settings, path, form or {}])
     return f"PYTHONPATH=$PYTHONPATH:{ROOT} python -m benchmarks.hosts --fit {shlex.quote(arguments)}"
 
 
@@ -90,7 +92,7 @@ def horovod(lab: Lab, name: str, python: str | None) -> list[Setting]:
     return [on_hosts(lab, partial(commands, each), 2, spins=True) for each in contenders.CYCLES_MS if python]
 
 
-def fit(lab: Lab, name: str, **settings: object) -> list[Setting]:
+def fit(lab: Lab, name: str, **settings: Any) -> list[Setting]:
     return [on_hosts(lab, lambda path: [(1, f"bash -c {shlex.quote(fit_command(name, 2, path, **settings))}")], 1)]
 
 

@@ -66,6 +66,12 @@ class Lab:
             count = head_cpus if host == hosts[0] and head_cpus is not None else cpus
             self.on(host, f"ray start {role} --num-cpus={count} {common} > ~/start.log 2>&1")
 
+    def delay_links(self, hosts: Sequence[int], ms: float) -> None:
+        """From now on, a packet between any two of them takes so much longer."""
+        for host in hosts:
+            self.run(f"ip link set dev v{host} nomaster")
+        self.run(f"(python {ROOT}/benchmarks/switch.py {ms} {' '.join(map(str, hosts))} >/dev/null 2>&1 &)")
+
     def close(self) -> None:
         self._shell.stdin.close()
         self._shell.wait(60)

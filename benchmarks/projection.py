@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from benchmarks import figures
+from benchmarks import figures, scale, sleeper
 from benchmarks.hosts import HALVED
 from benchmarks.nets import MOMENTUM, NETS, Net, dense
 from benchmarks.timing import judged, print_table, rounded, time_fit, trainer_for
@@ -24,6 +24,8 @@ from raymx.plan.layout import Layout, Tensor, cut_shards
 PAYLOAD = 1448 / 1514  # Of an Ethernet frame.
 FORWARD = 1 / 3  # Of a pass.
 DEVICES_A_HOST = 8
+HOPS = 4  # Of a step between hosts, one after another: Relay, Ready, Commit and Update.
+UNSHAPED_GBITS = 100
 GBITS = (1, 10, 100)
 
 
@@ -108,6 +110,21 @@ def check(costs: dict[str, Costs]) -> None:
     print_table(["ms a step", "Model", "Measured", "Percent off (target)"], rows)
 
 
+def check_scale(wide: Costs) -> None:
+    """Against Trainer on up to eight hosts. The floor is the step on one, less the overheads there."""
+    net = Net(sleeper.network, (sleeper.WIDTH,), sleeper.ROWS, sleeper.OPTIMIZER, 0, 0)
+    measured = {int(hosts): each["step_ms"] for hosts, each in figures.load("scale").items()}
+    update = kernel_ms(net, 2)
+    costs = replace(wide, add=0.0, update=update, nbytes=net.nbytes(), largest=1 / sleeper.LAYERS)
+    costs = replace(costs, floor=measured.pop(1) - sum(costs.overheads(1, 1).values()))
+    said = {hosts: costs.step(hosts, 1, UNSHAPED_GBITS) + HOPS * scale.DELAY_MS for hosts in measured}
+    rows = [
+        [hosts, rounded(said[hosts]), rounded(ms), judged(100 * abs(said[hosts] / ms - 1), most=20)]
+        for hosts, ms in measured.items()
+    ]
+    print_table(["Hosts that sleep, ms a step", "Model", "Measured", "Percent off (target)"], rows)
+
+
 def project(costs: dict[str, Costs]) -> None:
     def cell(each: Costs, gbits: float) -> str:
         overheads = each.overheads(256 // DEVICES_A_HOST, DEVICES_A_HOST, gbits)
@@ -119,4 +136,5 @@ def project(costs: dict[str, Costs]) -> None:
 
 if __name__ == "__main__":
     check(costs := measure_costs())
+    check_scale(costs["wide"])
     project(costs)

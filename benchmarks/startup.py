@@ -9,7 +9,7 @@ import raymx
 from benchmarks.nets import NETS
 from benchmarks.timing import StepClock, judged, print_table, spread, trainer_for
 
-TARGETS = {"With a private Ray": 8, "On a running cluster": 4, "In local mode": 1, "A second fit": 1}
+TARGETS = {"With a private Ray": 5, "On a running cluster": 4, "In local mode": 1, "A second fit": 1}
 ROUNDS = 5
 
 

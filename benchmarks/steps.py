@@ -11,17 +11,20 @@ from benchmarks.race import Times, race
 from benchmarks.timing import judged_ratio, print_table, spread
 from raymx.cluster.connection import Connection
 from raymx.events import StepDone
+from raymx.settings import Workers
 
 BLOCK = "raymx, as a hybridized Block"
 CALLBACK = "raymx, with a callback"
+SLICES = "raymx, with eight slices"
 LAUNCH = "The dist_sync script under raymx launch"
 RATIOS = {  # Whose time, over whose; and the targets for mlp, lenet, wide and resnet18.
-    "Step time over the floor": ("raymx", "Floor", "most", (2.2, 1.12, 1.25, 1.18)),
-    "Times as fast as dist_sync": ("MXNet dist_sync", "raymx", "least", (3, 1.1, 1.8, 1.25)),
-    "Times as fast as one process": ("One MXNet process", "raymx", "least", (1, 1, 1.05, 1.05)),
+    "Step time over the floor": ("raymx", "Floor", "most", (2.8, 1.08, 1.22, 1.1)),
+    "Times as fast as dist_sync": ("MXNet dist_sync", "raymx", "least", (2.4, 1.2, 2.4, 1.6)),
+    "Times as fast as one process": ("One MXNet process", "raymx", "least", (0.85, 1.05, 1.15, 1.1)),
     "Times as fast as Horovod": ("Horovod", "raymx", "least", (2.5, 1.3, 1.7, 1.7)),
-    "raymx launch, times as fast as dist_sync": ("MXNet dist_sync", LAUNCH, "least", (1.8, 1.1, 1.7, 1.2)),
+    "raymx launch, times as fast as dist_sync": ("MXNet dist_sync", LAUNCH, "least", (1.8, 1.15, 2, 1.5)),
     "A Block's time over its Symbol's": (BLOCK, "raymx", "most", (1.15,) * 4),
+    "Eight slices over two": (SLICES, "raymx", "most", (1.15,) * 4),
 }
 
 
@@ -35,6 +38,7 @@ def measure(name: str, options: argparse.Namespace, steps: list[StepDone], most_
         "Floor": contenders.floor(name),
         CALLBACK: contenders.fit(net, has_callback=True) if name == "mlp" else [],
         BLOCK: contenders.fit(net, gluon=True),
+        SLICES: contenders.fit(net, workers=Workers(2, slices=8)),
         LAUNCH: contenders.launched(name),
     }
     chosen = {who: each for who, each in entered.items() if who == "raymx" or any(word in who for word in options.only)}

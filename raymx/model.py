@@ -24,11 +24,11 @@ from raymx.errors import CheckpointWarning, InputError, gist, listing
 from raymx.export import examples, files, inference
 from raymx.metrics.accumulator import MetricAccumulator, Seen
 from raymx.mxnet_private import gluon_blocks
+from raymx.mxnet_private.library import filtered_stderr
 from raymx.mxnet_private.numpy_mode import NumpyMode
-from raymx.mxnet_private.stderr_filter import filtered_stderr
 from raymx.network import net as nets
 from raymx.network.block.net import BlockNet
-from raymx.network.net import Options
+from raymx.network.net import ModelOptions
 from raymx.network.outputs import concatenate
 from raymx.network.program import Device, Program, measure_outputs
 from raymx.network.symbol.net import SymbolNet
@@ -92,7 +92,7 @@ class Model:
         except AssertionError as error:
             raise InputError(f"unknown initializer {initializer!r}. Pass one of mx.init's.") from error
         names = (_names(data_names), _names(label_names), _names(fixed_param_names) or ())
-        options = Options(
+        options = ModelOptions(
             loss,
             initializer,
             *names,

@@ -22,8 +22,8 @@ from raymx.data.files import PathLike, read_text
 from raymx.data.source import Source
 from raymx.errors import InputError, gist
 from raymx.mxnet_private.arrays import view
-from raymx.mxnet_private.images import ImageDecoder
 from raymx.mxnet_private.numpy_mode import NumpyMode
+from raymx.mxnet_private.short_cuts import ImageDecoder
 
 _MAGIC = 0xCED7230A
 _PART = struct.Struct("<II")

@@ -18,7 +18,7 @@ from raymx.errors import InputError, gist, import_extra
 from raymx.export import examples
 from raymx.export.inference import Network, difference
 from raymx.mxnet_private.arrays import to_ndarray
-from raymx.mxnet_private.stderr_filter import filtered_stderr
+from raymx.mxnet_private.library import filtered_stderr
 
 _BATCH_SIZES = (1, 3)
 _TOLERANCE = 1e-3  # Of the largest value in an output.

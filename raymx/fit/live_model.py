@@ -1,9 +1,10 @@
 """The user's Model while it trains: callbacks read its newest weights, and what they change is noticed."""
 
 import contextlib
-import zlib
 from collections.abc import Callable
 from typing import Any
+
+import xxhash
 
 from raymx.data.source import Schema
 from raymx.fit.trainer_state import Turns
@@ -15,6 +16,7 @@ from raymx.network.tables import kept_values
 from raymx.state.snapshot import Snapshot
 from raymx.tables.array import TableArray
 from raymx.tables.stripes import Stripes, is_large
+from raymx.wire.segment import raw_bytes
 
 
 class LiveModel:
@@ -92,10 +94,9 @@ def _checksums(model: Model) -> dict[str, int]:
 
 
 def _checksum(value: Any) -> int:
-    """A large matrix, such as a table, is not copied whole."""
-    if not is_large(value.shape):
-        return zlib.crc32(value.asnumpy().reshape(-1))
-    checksum = 0
-    for run in TableArray.of(arrays.values_in_place(value), Stripes.of(value.shape)).in_order():
-        checksum = zlib.crc32(run.data, checksum)
-    return checksum
+    """A large matrix, such as a table, is not brought into memory whole."""
+    values = arrays.values_in_place(value)
+    checksum = xxhash.xxh3_64()
+    for run in TableArray.of(values, Stripes.of(value.shape)).in_order() if is_large(value.shape) else [values]:
+        checksum.update(raw_bytes(run))
+    return checksum.intdigest()

@@ -240,10 +240,8 @@ class Loop:
             events.EpochDone(step=step, epoch=epoch, seconds=seconds, rows=rows, learning_rate=rate, metrics=figures)
         )
         if self.request.epoch_end_callbacks:
-            model = self.model.current()
-            self.event_bus.call(
-                self.request.epoch_end_callbacks, epoch, model.symbol, model.arg_params, model.aux_params
-            )
+            symbol, arg_params, aux_params = self.model.current()._net.symbol_and_params()
+            self.event_bus.call(self.request.epoch_end_callbacks, epoch, symbol, arg_params, aux_params)
         self.follow_changes()
         position.begin_next_epoch()
         self.batches.note_epoch(position)

@@ -2,25 +2,22 @@
 
 import ctypes
 import math
-import os
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 
 from raymx.batch import is_sparse
-from raymx.mxnet_private.stderr_filter import filtered_stderr
+from raymx.mxnet_private.library import LIBRARY
 
 HOST = mx.cpu(0)
-IS_THREADED = os.environ.get("MXNET_ENGINE_TYPE") != "NaiveEngine"
-LIBRARY = mx.base._LIB
-
-if "MXNET_ENGINE_TYPE" in os.environ:  # As in our actors. The engine then announces itself when it starts.
-    with filtered_stderr():
-        mx.nd.waitall()
-
 
 mx.nd.ndarray.DLDataType.TYPE_MAP.setdefault("int8", (0, 8, 1))  # from_numpy lacks only the table entry.
+
+
+def dtype_of_code(code: int) -> np.dtype:
+    """MXNet tells a CustomOp of dtypes by number."""
+    return np.dtype(mx.nd.ndarray._DTYPE_MX_TO_NP[code])
 
 
 def view(array: np.ndarray) -> Any:
@@ -104,9 +101,13 @@ def memory_of(array: Any) -> np.ndarray:
     if array.ctx.device_type != "cpu":
         return array.asnumpy()
     array.wait_to_read()
-    dtype = np.dtype(array.dtype)
-    size = math.prod(array.shape) * dtype.itemsize
-    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address_of(array))), dtype)
+    return memory_as(array, (array.size,), np.dtype(array.dtype))
+
+
+def memory_as(array: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """The memory of a dense NDArray on the host. It asks MXNet for nothing but the address, and does not wait."""
+    memory: Any = (ctypes.c_uint8 * (math.prod(shape) * dtype.itemsize)).from_address(address_of(array))
+    return np.ndarray(shape, dtype, memory)
 
 
 def write_values(array: Any, values: Any, request: str = "write") -> None:
@@ -124,8 +125,8 @@ def write_values(array: Any, values: Any, request: str = "write") -> None:
 
 
 def values_in_place(array: Any) -> np.ndarray:
-    """A table's values, which keep its NDArray alive. They are not copied if it is dense and on the host."""
-    if array.stype != "default" or array.ctx.device_type != "cpu":
+    """An NDArray's values, which keep it alive. They are not copied if it is dense and on the host."""
+    if array.stype != "default" or array.ctx.device_type != "cpu" or not array.size:
         return array.asnumpy()
     array.wait_to_read()
     memory: Any = (ctypes.c_uint8 * (array.size * np.dtype(array.dtype).itemsize)).from_address(address_of(array))

@@ -16,7 +16,7 @@ from typing import Any
 
 import mxnet as mx
 
-from raymx.mxnet_private.arrays import LIBRARY
+from raymx.mxnet_private.library import LIBRARY
 
 Release = Callable[[str], None]
 

@@ -7,7 +7,7 @@ from typing import Any
 import mxnet as mx
 
 from raymx.mxnet_private import patches
-from raymx.mxnet_private.arrays import LIBRARY
+from raymx.mxnet_private.library import LIBRARY
 
 
 def number_from(first: int, count: int) -> None:

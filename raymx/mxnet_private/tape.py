@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import mxnet as mx
 
 from raymx.mxnet_private import patches
-from raymx.mxnet_private.arrays import LIBRARY
+from raymx.mxnet_private.library import LIBRARY
 
 # Takes the outputs' gradients, the arrays for the inputs' gradients, and the request for each of those.
 Backward = Callable[[Sequence[Any], Sequence[Any], Sequence[str]], None]

@@ -3,26 +3,27 @@
 import contextlib
 import itertools
 import json
-import math
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import mxnet as mx
 import numpy as np
 
 from raymx.errors import InputError
 from raymx.mxnet_private import arrays, pickling
-from raymx.mxnet_private.arrays import IS_THREADED, to_ndarray
+from raymx.mxnet_private.library import IS_THREADED
+
+if TYPE_CHECKING:
+    from raymx.network.channels import Channels
 
 OP_TYPE = f"{pickling.OWN_CUSTOM_OPS}sync_batch_norm"
 # Returns the sum of a float64 vector over all parts of the batch. It waits for them.
 AddUp = Callable[[Literal["forward", "backward"], np.ndarray], np.ndarray]
-BLOCK_ROWS = 64  # Sums of so few lose little in float32, which is four times as fast. The rest is in float64.
 _expected: dict[str, deque[AddUp | None]] = {}  # By token.
 _expecting = threading.Lock()
 _forward_passes = itertools.count()
@@ -83,48 +84,12 @@ def _take_expected(token: str) -> AddUp | None:
     return add_up
 
 
-def is_on_host(array: Any) -> bool:
-    return array.ctx.device_type == "cpu"
-
-
-class _Matrix:
-    """Sees arrays as matrices, in which each channel is a run of columns.
-
-    They are NumPy's on the host, where MXNet's broadcasts and sums are several times slower, and MXNet's elsewhere.
-    """
-
-    def __init__(self, data: Any, axis: int) -> None:
-        shape = data.shape  # Each question is a call into MXNet.
-        axis %= len(shape)
-        self.channels = shape[axis]
-        self.count = math.prod(shape) // self.channels  # Values in each channel.
-        self._width = math.prod(shape[axis + 1 :])
-        self._shape = (self.count // self._width, self.channels * self._width)
-        self._dtype = np.promote_types(data.dtype, np.float32)
-        self._ctx = None if is_on_host(data) else data.ctx
-
-    def of(self, array: Any) -> Any:
-        values = array.as_nd_ndarray() if self._ctx else arrays.memory_of(array)
-        return values.reshape(self._shape).astype(self._dtype, copy=False)
-
-    def row(self, by_channel: np.ndarray) -> Any:
-        row = by_channel.astype(self._dtype).repeat(self._width)[None]
-        return to_ndarray(row, ctx=self._ctx) if self._ctx else row
-
-    def sums(self, matrix: Any, times: Any = None) -> np.ndarray:
-        """Of each channel's values, or of their products with those of a second matrix."""
-        if self._ctx:
-            columns = (matrix if times is None else matrix * times).sum(0).asnumpy()
-        else:
-            blocks = [slice(at, at + BLOCK_ROWS) for at in range(0, len(matrix), BLOCK_ROWS)]
-            columns = np.array(
-                [matrix[at].sum(0) if times is None else np.einsum("ij,ij->j", matrix[at], times[at]) for at in blocks]
-            )
-        return columns.reshape(-1, self.channels, self._width).sum((0, 2), np.float64)
-
-
 def _read(vector: Any) -> np.ndarray:
     return arrays.memory_of(vector).astype(np.float64)
+
+
+def is_on_host(ctx: Any) -> bool:
+    return ctx.device_type == "cpu"
 
 
 def with_batch(running: np.ndarray, statistics: np.ndarray, momentum: float) -> np.ndarray:
@@ -175,9 +140,10 @@ _running: dict[int, _RunningStatistics] = {}  # By the address of the running me
 class _BatchNorm(mx.operator.CustomOp):
     """BatchNorm over all parts of a batch."""
 
-    def __init__(self, settings: Settings, token: str) -> None:
+    def __init__(self, settings: Settings, token: str, channels: "Channels") -> None:
         self._settings = settings
         self._token = token
+        self._channels = channels
         # The rest is of the last forward pass.
         self._add_up: AddUp | None = None
         self._forward_pass = 0
@@ -188,56 +154,43 @@ class _BatchNorm(mx.operator.CustomOp):
     def _scale(self, gamma: Any) -> tuple[np.ndarray, np.ndarray]:
         """What the centred data are multiplied by: without gamma, and with it."""
         inverse = 1 / np.sqrt(self._variance + self._settings.eps)
-        return inverse, inverse if self._settings.fix_gamma else inverse * _read(gamma)
+        return inverse, inverse if self._settings.fix_gamma else inverse * self._channels.read(gamma)
 
     def forward(self, is_train: bool, req: Sequence[str], in_data: Any, out_data: Any, aux: Any) -> None:
+        channels = self._channels
         self._add_up = _take_expected(self._token)
         self._forward_pass = next(_forward_passes)
         _running[arrays.address_of(aux[0])] = _RunningStatistics()
-        data, gamma, beta = in_data
-        matrix = _Matrix(data, self._settings.axis)
         with np.errstate(all="ignore"):  # The servers notice, and the step is skipped.
-            values = matrix.of(data)
-            centre = matrix.sums(values) / matrix.count if self._add_up else _read(aux[0])
-            centre = centre.astype(values.dtype).astype(np.float64)
-            centred = values - matrix.row(centre)
+            data = channels.matrix(in_data[0])
             if self._add_up:
-                self._share_statistics(self._add_up, matrix, centre, centred)
+                total = self._add_up("forward", np.append(channels.moments(data), channels.count))
+                self._count = total[-1]
+                self._mean, mean_square = total[:-1].reshape(2, -1) / self._count
+                self._variance = np.maximum(mean_square - self._mean**2, 0)
             else:
-                self._mean = centre
-                self._variance = _read(aux[1])
-            scale = self._scale(gamma)[1]
-            centred *= matrix.row(scale)
-            centred += matrix.row(_read(beta) + scale * (centre - self._mean))
-            arrays.write_values(out_data[0], centred.clip(0, math.inf) if self._settings.has_relu else centred, req[0])
-
-    def _share_statistics(self, add_up: AddUp, matrix: _Matrix, centre: np.ndarray, centred: Any) -> None:
-        """The squares are taken about this part's own mean, and moved to 0 in float64, so no precision is lost."""
-        squares = matrix.sums(centred, centred) + matrix.count * centre**2
-        total = add_up("forward", np.concatenate([[matrix.count], matrix.count * centre, squares]))
-        self._count = total[0]
-        self._mean, mean_square = total[1:].reshape(2, -1) / self._count
-        self._variance = np.maximum(mean_square - self._mean**2, 0)
+                self._mean, self._variance = map(channels.read, aux)
+            factors = np.array([self._mean, self._scale(in_data[1])[1], channels.read(in_data[2])])
+            channels.combine(out_data[0], req[0], data, data, factors, relu=self._settings.has_relu)
 
     def backward(self, req: Any, out_grad: Any, in_data: Any, out_data: Any, in_grad: Any, aux: Any) -> None:
-        matrix = _Matrix(in_data[0], self._settings.axis)
+        channels = self._channels
         with np.errstate(all="ignore"):
-            gradient = matrix.of(out_grad[0])
+            data = channels.matrix(in_data[0])
+            gradient = channels.matrix(out_grad[0])
             if self._settings.has_relu:
-                gradient = gradient * (matrix.of(out_data[0]) > 0)
-            centred = matrix.of(in_data[0]) - matrix.row(self._mean)
+                gradient = gradient * (channels.matrix(out_data[0]) > 0)
             inverse, scale = self._scale(in_data[1])
-            own = np.array([matrix.sums(gradient), matrix.sums(gradient, centred) * inverse])
-            of_data = gradient * matrix.row(scale)
+            own = channels.sums(gradient, data, self._mean)
+            own[1] *= inverse
+            of_beta, of_gamma = np.zeros_like(own)
             if self._add_up:  # Each row has moved the mean and the variance, and so every other row.
-                of_beta, of_gamma = self._add_up("backward", own.ravel()).reshape(2, -1) / self._count
-                centred *= matrix.row(scale * inverse * of_gamma)
-                centred += matrix.row(scale * of_beta)
-                of_data -= centred
+                of_beta, of_gamma = self._add_up("backward", own.ravel()).reshape(2, -1) / -self._count
                 self._update_running_statistics(aux)
-            arrays.write_values(in_grad[0], of_data, req[0])
-            arrays.write_values(in_grad[1], np.zeros_like(own[1]) if self._settings.fix_gamma else own[1], req[1])
-            arrays.write_values(in_grad[2], own[0], req[2])
+            factors = np.array([self._mean, scale * inverse * of_gamma, scale * of_beta, scale])
+            channels.combine(in_grad[0], req[0], data, gradient, factors)
+            channels.write(in_grad[1], np.zeros_like(own[1]) if self._settings.fix_gamma else own[1], req[1])
+            channels.write(in_grad[2], own[0], req[2])
 
     def _update_running_statistics(self, aux: Any) -> None:
         """With the biased variance, as MXNet does on a CPU."""
@@ -275,7 +228,11 @@ class _Prop(mx.operator.CustomOpProp):
         return [*out_grad, *in_data[:2], *(out_data if self._settings.has_relu else ())]
 
     def create_operator(self, ctx: Any, in_shapes: Any, in_dtypes: Any) -> _BatchNorm:
-        return _BatchNorm(self._settings, self._token)
+        from raymx.network.channels import Channels, HostChannels  # Only now, since Numba is slow to import.
+
+        kind = HostChannels if is_on_host(ctx) else Channels
+        dtype = arrays.dtype_of_code(in_dtypes[0])
+        return _BatchNorm(self._settings, self._token, kind(in_shapes[0], dtype, self._settings.axis))
 
 
 @cache

@@ -14,7 +14,7 @@ import mxnet as mx
 
 from raymx.errors import InputError
 from raymx.mxnet_private import gluon_blocks, patches
-from raymx.mxnet_private.arrays import IS_THREADED
+from raymx.mxnet_private.library import IS_THREADED
 from raymx.network import batch_norm, interception
 from raymx.network.batch_norm import Participant, this_thread
 from raymx.network.graph import Graph, attribute

@@ -17,7 +17,7 @@ from typing import Any
 import mxnet as mx
 
 from raymx.mxnet_private import patches
-from raymx.mxnet_private.arrays import LIBRARY
+from raymx.mxnet_private.library import LIBRARY
 from raymx.mxnet_private.numpy_mode import NumpyMode
 from raymx.network.graph import Graph, Rewrite, is_random
 from raymx.plan.rows import derive_seed

@@ -22,7 +22,7 @@ _TRIED_ROWS = 8
 
 
 @dataclass(frozen=True)
-class Options:
+class ModelOptions:
     """A Model's settings. See `raymx.Model`."""
 
     loss: Any
@@ -34,13 +34,6 @@ class Options:
     allow_extra: bool
     default_bucket_key: Any
     sync_batch_norm: bool | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"fields": vars(self)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Release 0.1.0 stored the bare fields, and False where nothing was said of BatchNorm."""
-        vars(self).update(state.get("fields") or state | {"sync_batch_norm": state.get("sync_batch_norm") or None})
 
 
 def check_known(what: str, names: Collection[str], known: Collection[str], way_out: str = "") -> None:
@@ -55,7 +48,7 @@ def check_distinct(names: Sequence[str], what: str) -> None:
 
 
 def checked_values(
-    what: str, given: Mapping[str, Any] | None, known: Collection[str], options: Options
+    what: str, given: Mapping[str, Any] | None, known: Collection[str], options: ModelOptions
 ) -> dict[str, Any]:
     """Copies of the given parameters that the network has, as dense NDArrays."""
     if not isinstance(given or {}, Mapping):
@@ -89,7 +82,7 @@ def check_amp(*, is_block: bool) -> None:
         logging.getLogger("raymx").info("the workers compute in the Block's own dtypes, without amp.init's casts")
 
 
-def check_complete(what: str, missing: Sequence[str], options: Options) -> None:
+def check_complete(what: str, missing: Sequence[str], options: ModelOptions) -> None:
     if missing and not options.allow_missing:
         raise InputError(f"{what} lacks {listing(missing)}. Pass allow_missing=True to initialise what is missing.")
 

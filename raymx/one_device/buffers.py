@@ -1,8 +1,10 @@
 """A network's tensors in one flat buffer, and the pieces in which they travel and are added up."""
 
 import math
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from raymx.protocol.one_device import Piece
 Form = tuple[tuple[int, ...], str]  # A shape and a dtype.
 PIECE_BYTES = 1 << 20  # A home passes one on while the next is on its way.
 _ALIGN = 64
+_MOST_THREADS = 8
 
 
 class FlatLayout:
@@ -52,6 +55,30 @@ def in_messages(pieces: Iterable[Piece]) -> list[list[Piece]]:
         messages[-1].append(piece)
         room -= piece.stop - piece.start
     return messages
+
+
+@cache
+def _pool(pid: int) -> ThreadPoolExecutor:
+    """A forked child needs its own."""
+    return ThreadPoolExecutor(_MOST_THREADS, "raymx-pieces")
+
+
+def for_each(pieces: Sequence[Piece], action: Callable[[Piece], None]) -> None:
+    """Large pieces are dealt to several threads: the workers wait meanwhile, so their cores are free."""
+
+    def run(own: Iterable[Piece]) -> None:
+        for piece in own:
+            action(piece)
+
+    large = [each for each in pieces if each.stop - each.start == PIECE_BYTES]
+    threads = max(1, min(len(large) // 2, len(os.sched_getaffinity(0)), _MOST_THREADS))
+    others = [_pool(os.getpid()).submit(run, large[at::threads]) for at in range(1, threads)]
+    try:
+        run(large[::threads])
+        run(each for each in pieces if each.stop - each.start < PIECE_BYTES)
+    finally:
+        for other in others:
+            other.result()
 
 
 def add_up(terms: Sequence[np.ndarray], out: np.ndarray | None = None) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from raymx import protocol as m
 from raymx.network.outputs import cut_gradient, join
-from raymx.one_device.buffers import add_up, in_messages, piece_in
+from raymx.one_device.buffers import add_up, for_each, in_messages, piece_in
 from raymx.one_device.members import Members
 from raymx.one_device.plans import Plan
 from raymx.one_device.slice_runner import SliceGradients
@@ -124,10 +124,13 @@ class Call:
     def add_up(self, place: int, out: np.ndarray) -> None:
         """Writes the gradient of a dense weight into `out`, which is flat."""
         pieces = self.weights.layout.pieces[place]
-        for piece in pieces:
+
+        def add_piece(piece: p.Piece) -> None:
             later = [self._from_below.pop(piece)] if piece in self._from_below else []
             within = piece._replace(start=piece.start - pieces[0].start, stop=piece.stop - pieces[0].start)
             add_up(self._members.summands.terms(piece) + later, piece_in(out.view(np.uint8), within))
+
+        for_each(pieces, add_piece)
 
     def join_input_gradient(self, place: int, by_slice: Sequence[np.ndarray]) -> np.ndarray:
         axis = self.plan.axes[place]

@@ -1,6 +1,7 @@
 """What the workers are sent in order to run a call: a graph, or a copy of a Block."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,9 +11,12 @@ import mxnet as mx
 from raymx.mxnet_private import gluon_parameters
 from raymx.mxnet_private.numpy_mode import NumpyMode
 from raymx.network.attributes import Attributes, Variables, blank_copy
+from raymx.network.graph import Graph
 from raymx.network.losses import as_list, with_leaves
+from raymx.network.taps import crop_kernels
 from raymx.one_device.buffers import Form
 
+_MOST_SHAPES = 1024
 Network = Callable[[Sequence[Any]], list[Any]]  # From the input arrays to the output arrays.
 
 
@@ -92,13 +96,25 @@ class GraphProgram(PassProgram):
 
     def open(self, weights: Sequence[Any]) -> Network:
         symbol = mx.sym.load_json(self.json)
-        operator = mx.nd.CachedOp(symbol, [("inline_limit", 0), ("static_alloc", self.is_static)])
         names = symbol.list_inputs()
         by_name = dict(zip(self.names, weights))
+        trains_on_cpu = not self.may_reorder and mx.current_context().device_type == "cpu"
+
+        @functools.cache
+        def operator_of(text: str) -> Any:
+            return mx.nd.CachedOp(mx.sym.load_json(text), [("inline_limit", 0), ("static_alloc", self.is_static)])
+
+        @functools.lru_cache(_MOST_SHAPES)
+        def operator_for(*shapes: tuple[int, ...]) -> Any:
+            """Most shapes leave the graph as it is, and so share one."""
+            graph = Graph(symbol)
+            if trains_on_cpu:
+                crop_kernels(graph, dict(zip(self.names + self.inputs, (*(shape for shape, _ in self.forms), *shapes))))
+            return operator_of(graph.symbol().tojson(remove_amp_cast=False))
 
         def run(inputs: Sequence[Any]) -> list[Any]:
             arrays = by_name | dict(zip(self.inputs, inputs))
-            return as_list(operator(*(arrays[name] for name in names)))
+            return as_list(operator_for(*(each.shape for each in inputs))(*(arrays[name] for name in names)))
 
         return run
 

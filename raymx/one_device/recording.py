@@ -14,7 +14,8 @@ import numpy as np
 
 from raymx.errors import InputError, RaymxError
 from raymx.mxnet_private import gluon_parameters, tape
-from raymx.mxnet_private.arrays import IS_THREADED, address_of, memory_of, row_sparse, rows_of, to_ndarray, write_values
+from raymx.mxnet_private.arrays import address_of, memory_of, row_sparse, rows_of, to_ndarray, write_values
+from raymx.mxnet_private.library import IS_THREADED
 from raymx.network.batch_norm import with_batch
 from raymx.one_device.call import Call
 from raymx.one_device.members import Members

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from raymx.mxnet_private.arrays import address_of
-from raymx.one_device.buffers import FlatLayout, Form
+from raymx.one_device.buffers import FlatLayout, Form, for_each
 from raymx.protocol.one_device import Piece
 from raymx.wire.segment import Segment
 
@@ -34,28 +34,32 @@ class SharedWeights:
         self.segment = Segment.create(self.layout.nbytes)
         self.version = 0
         self.readers: weakref.WeakSet[Reader] = weakref.WeakSet()
+        self._pieces = [piece for pieces in self.layout.pieces for piece in pieces]
         self._unsent: set[Piece] = set()
         self._sent_in = -1  # A generation.
 
     def follow(self, arrays: Sequence[Any], addresses: Sequence[int]) -> None:
         """Takes the present values of the script's arrays. `addresses` are from `addresses_of`."""
         base = self.segment.bytes.ctypes.data
-        for array, address, pieces in zip(arrays, addresses, self.layout.pieces):
-            if not address:
-                values = array.asnumpy()
-                address = values.ctypes.data
-            for piece in pieces:
-                source = address + piece.start - pieces[0].start
-                if _compare(source, base + piece.start, piece.stop - piece.start):
-                    self._note_change(piece)
-                    ctypes.memmove(base + piece.start, source, piece.stop - piece.start)
+        copies = {place: arrays[place].asnumpy() for place, address in enumerate(addresses) if not address}
+        starts = [address or copies[place].ctypes.data for place, address in enumerate(addresses)]
+        readers = list(self.readers)
+        changed = []
 
-    def _note_change(self, piece: Piece) -> None:
-        for reader in self.readers:
-            if piece not in reader.earlier:
-                reader.earlier[piece] = self.segment.bytes[piece.start : piece.stop].copy()
-        self._unsent.add(piece)
-        self.version += 1
+        def follow_piece(piece: Piece) -> None:
+            source = starts[piece.tensor] + piece.start - self.layout.spans[piece.tensor].start
+            if _compare(source, base + piece.start, piece.stop - piece.start):
+                changed.append(piece)
+                for reader in readers:
+                    if piece not in reader.earlier:
+                        reader.earlier[piece] = self.segment.bytes[piece.start : piece.stop].copy()
+                ctypes.memmove(base + piece.start, source, piece.stop - piece.start)
+
+        try:
+            for_each(self._pieces, follow_piece)
+        finally:
+            self._unsent.update(changed)
+            self.version += len(changed)
 
     def exchange(self, values: Mapping[Piece, np.ndarray]) -> dict[Piece, np.ndarray]:
         """Puts these in for a while. Returns what to put back."""
@@ -68,8 +72,7 @@ class SharedWeights:
 
     def take_unsent(self, generation: int) -> Iterable[Piece]:
         """What the servers lack. In a new generation that is all."""
-        everything = [piece for pieces in self.layout.pieces for piece in pieces]
-        unsent = sorted(self._unsent) if generation == self._sent_in else everything
+        unsent = sorted(self._unsent) if generation == self._sent_in else self._pieces
         self._unsent = set()
         self._sent_in = generation
         return unsent

@@ -87,6 +87,11 @@ def scaled(array: np.ndarray, factor: float) -> np.ndarray:
     return array if factor == 1 else np.asarray(array * factor).astype(array.dtype, copy=False)
 
 
+def added(terms: Arrays) -> np.ndarray:
+    """What an allreduce gives for the plain sum of float64 arrays."""
+    return run_program(_program(len(terms)), terms, np.add)
+
+
 def _reduced(terms: Arrays, call: Collective) -> np.ndarray:
     """In the order of the tree that gradients are added in. float16 is widened meanwhile."""
     settings = call.settings

@@ -83,7 +83,10 @@ class Collective(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Contribute(Request, frozen=True):
-    """Rank or worker to server: one member's arrays come along. Answer when all members' are here under this key."""
+    """Rank or worker to server: one member's arrays come along. Answer when all members' are here under this key.
+
+    A slice may offer a board, as a segment. If all do, all the boards come with the answer.
+    """
 
     attempt: int  # The ticket of a Trainer's order. 0 in a script.
     key: str

@@ -9,8 +9,9 @@ from raymx import protocol as m
 from raymx.errors import listing
 from raymx.plan import collectives
 from raymx.wire.packet import Packet
+from raymx.wire.segment import Segment
 
-Send = Callable[[str, m.Message, Sequence[np.ndarray]], None]
+Send = Callable[[str, m.Message, Sequence[np.ndarray], Sequence[Segment]], None]
 
 
 class Collectives:
@@ -72,10 +73,14 @@ class Collectives:
                 )
 
     def _answer(self, key: str, results: dict[int, collectives.Arrays]) -> None:
-        for member, packet in self._open.pop(key).items():
+        """If every member has brought a segment, each gets them all."""
+        packets = self._open.pop(key)
+        segments = [segment for member in sorted(packets) for segment in packets[member].segments]
+        shared = segments if len(segments) == len(packets) else []
+        for member, packet in packets.items():
             self._answers[member] += 1
-            self._send(packet.sender, m.Answer(packet.message.ticket), results[member])
+            self._send(packet.sender, m.Answer(packet.message.ticket), results[member], shared)
 
     def _refuse(self, key: str, error: str) -> None:
         for packet in self._open.pop(key).values():
-            self._send(packet.sender, m.Answer(packet.message.ticket, error), ())
+            self._send(packet.sender, m.Answer(packet.message.ticket, error), (), ())

@@ -47,9 +47,6 @@ class Pickled:
         return Unpacker(io.BytesIO(self.head.data), buffers=[buffer.data for buffer in self.buffers]).load()
 
 
-Parcel = Pickled  # Its name in the pickled Models of release 0.1.0.
-
-
 def pack(value: Any, what: str, *, is_stored: bool = False) -> Pickled:
     """One that `is_stored` may be passed on to others, so it holds only the sources that its value needs."""
     modules: set[str] = set()

@@ -6,6 +6,7 @@ wait for those behind another. The worker's own thread carries the slices' messa
 
 import contextlib
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -15,19 +16,27 @@ from functools import partial
 from typing import Any, Literal, Protocol
 
 import numpy as np
+import xxhash
 
 from raymx import protocol as m
 from raymx import seeding
 from raymx.errors import InputError
-from raymx.mxnet_private.arrays import IS_THREADED
+from raymx.mxnet_private.library import IS_THREADED
 from raymx.network import batch_norm_hooks
 from raymx.network.batch_norm import AddUp
+from raymx.plan.collectives import added
 from raymx.server.collectives import Collectives
 from raymx.wire.packet import Network, Packet
+from raymx.wire.segment import Segment
+from raymx.worker.boards import BOARD_BYTES, MOST_SLICES, Boards
 
 STALL_S = 2.0  # A slice that has waited for so long has the server look for a deadlock.
+SPIN_S = 0.02  # For which a slice watches the boards without sleeping. It has its core to itself.
+_NAP_S = 5e-4
 _SCATTER = ("the gradient of the loss", m.Collective("scatter", {}, []))
+_BARRIER = m.Collective("barrier", {}, [])
 tickets = itertools.count()  # For all that a worker asks of servers.
+Way = Literal["forward", "backward"]
 Requests = Mapping[str, tuple[Any, list[np.ndarray]]]  # By server, a message that has a ticket, and its arrays.
 
 
@@ -56,10 +65,13 @@ class Rendezvous:
         self._server = server
         self.is_alone = len(order.slices) == order.total
         self._own_server = Collectives(self._answer_here, "slice") if self.is_alone else None
+        # The threaded engine runs a graph's branches in any order. A slice that spins would hold up any beside it.
+        is_lone_slice = len(order.slices) == 1 and 1 < order.total <= MOST_SLICES
+        self.may_use_boards = is_lone_slice and not IS_THREADED and net.is_near(server)
         self.links = [SliceLink(self, each.index) for each in order.slices]
         self._results: list[Future[Any]] = []
         self._changed = threading.Condition()
-        self._outbox: list[tuple[str, m.Message, Sequence[np.ndarray]]] = []
+        self._outbox: list[tuple[str, m.Message, Sequence[np.ndarray], Sequence[Segment]]] = []
         self._unanswered: dict[int, tuple[int, Future[Any]]] = {}  # By ticket, with the slice.
         self._fetches: set[int] = set()  # Of those tickets, the ones for a table's rows.
         self._answers = dict.fromkeys((each.index for each in order.slices), 0)  # Like the next, by slice.
@@ -103,7 +115,7 @@ class Rendezvous:
                 self._fail(InputError(f"{error.partition(': ')[2]} Pass Workers(slices=1) to run each batch whole."))
                 return True
             member, answer = self._unanswered.pop(ticket)
-            answer.set_result(packet.arrays)
+            answer.set_result(packet)
             if ticket in self._fetches:
                 self._fetches.remove(ticket)
                 return True
@@ -139,14 +151,16 @@ class Rendezvous:
     def _flush(self) -> None:
         with self._changed:
             while self._outbox and not self._error:
-                server, message, arrays = self._outbox.pop(0)
+                server, message, arrays, segments = self._outbox.pop(0)
                 if self._own_server and isinstance(message, m.Contribute | m.Stalled):
                     self._own_server.handle(Packet("", message, arrays))
                 else:
-                    self._net.send(server, message, arrays)
+                    self._net.send(server, message, arrays, segments)
             self._outbox.clear()
 
-    def _answer_here(self, to: str, message: m.Message, arrays: Sequence[np.ndarray]) -> None:
+    def _answer_here(
+        self, to: str, message: m.Message, arrays: Sequence[np.ndarray], segments: Sequence[Segment]
+    ) -> None:
         self.take(Packet("", message, arrays))
 
     def _fail(self, error: BaseException) -> None:
@@ -171,19 +185,22 @@ class Rendezvous:
                 self._calls[link.member] = np.inf
                 self._report_stall(link.member)
 
-    def _post(self, server: str, message: m.Message, arrays: Sequence[np.ndarray]) -> None:
-        self._outbox.append((server, message, arrays))
-        self._changed.notify_all()
-        if not self._is_attended:
-            self._net.wake(self._flush)
+    def _post(
+        self, server: str, message: m.Message, arrays: Sequence[np.ndarray] = (), segments: Sequence[Segment] = ()
+    ) -> None:
+        with self._changed:
+            self._outbox.append((server, message, arrays, segments))
+            self._changed.notify_all()
+            if not self._is_attended:
+                self._net.wake(self._flush)
 
     def _report_stall(self, member: int) -> None:
         order = self.order
-        self._post(self._server, m.Stalled(order.ticket, member, order.total, self._answers[member]), [])
+        self._post(self._server, m.Stalled(order.ticket, member, order.total, self._answers[member]))
 
-    def _request(self, member: int, server: str, message: Any, arrays: Sequence[np.ndarray]) -> Future[Any]:
-        """Its result is the answer's arrays, or None once the rendezvous has failed."""
-        answer: Future[Any] = Future()
+    def _expect(self, member: int, message: Any) -> "Future[Packet | None]":
+        """Its result is the answer to this message, or None once the rendezvous has failed."""
+        answer: Future[Packet | None] = Future()
         with self._changed:
             if self._error:
                 answer.set_result(None)
@@ -191,22 +208,34 @@ class Rendezvous:
             self._unanswered[message.ticket] = (member, answer)
             if isinstance(message, m.FetchRows):
                 self._fetches.add(message.ticket)
-            self._post(server, message, arrays)
+            self._changed.notify_all()
         return answer
 
-    def fetch(self, member: int, requests: Requests) -> dict[str, Any]:
+    def _request(
+        self, member: int, server: str, message: Any, arrays: Sequence[np.ndarray], segments: Sequence[Segment] = ()
+    ) -> "Future[Packet | None]":
+        with self._changed:
+            answer = self._expect(member, message)
+            self._post(server, message, arrays, segments)
+        return answer
+
+    def fetch(self, member: int, requests: Requests) -> dict[str, Packet | None]:
         answers = {server: self._request(member, server, *request) for server, request in requests.items()}
         return {server: answer.result() for server, answer in answers.items()}
 
-    def contribute(self, member: int, title: str, call: m.Collective, arrays: Sequence[np.ndarray]) -> Future[Any]:
+    def contribute(
+        self, member: int, title: str, call: m.Collective, arrays: Sequence[np.ndarray], offer: Sequence[Segment] = ()
+    ) -> "Future[Packet | None]":
         """To a collective of all the step's slices."""
         members = list(range(self.order.total))
         message = m.Contribute(next(tickets), self.order.ticket, title, title, members, member, call)
-        return self._request(member, self._server, message, arrays)
+        return self._request(member, self._server, message, arrays, offer)
 
-    def call(self, member: int, title: str, call: m.Collective, arrays: Sequence[np.ndarray]) -> Any:
-        """Contributes, and waits. Returns this slice's arrays, or None once the rendezvous has failed."""
-        answer = self.contribute(member, title, call, arrays)
+    def call(
+        self, member: int, title: str, call: m.Collective, arrays: Sequence[np.ndarray], offer: Sequence[Segment] = ()
+    ) -> Packet | None:
+        """Contributes, and waits. Returns the answer, or None once the rendezvous has failed."""
+        answer = self.contribute(member, title, call, arrays, offer)
         while True:
             used_s = time.process_time()
             with contextlib.suppress(futures.TimeoutError):
@@ -216,6 +245,25 @@ class Rendezvous:
                 with self._changed:
                     for each in () if answer.done() else {member, *self._fully_queued}:
                         self._report_stall(each)
+
+    def await_vectors(self, member: int, boards: Boards) -> list[np.ndarray] | None:
+        """Returns None once the rendezvous has failed.
+
+        In a long wait, the worker's thread goes back to its messages, since one may say that a neighbour has failed.
+        The answer to a barrier of this slice alone then calls it back.
+        """
+        deadline = time.perf_counter() + SPIN_S
+        while not self._error and time.perf_counter() < deadline:
+            if vectors := boards.vectors():
+                return vectors
+            os.sched_yield()
+        title = f"a wait of slice {member}"
+        barrier = m.Contribute(next(tickets), self.order.ticket, title, title, [member], member, _BARRIER)
+        answer = self._expect(member, barrier)
+        while not answer.done() and not boards.vectors():
+            time.sleep(_NAP_S)
+        self._post(self._server, barrier)
+        return boards.vectors() if answer.result() else None
 
     def note_fully_queued(self, member: int) -> None:
         """The slice now only waits for MXNet's engine, which may make it wait for the other slices too."""
@@ -242,6 +290,15 @@ def _sum_of(vector: np.ndarray, **settings: str) -> m.Collective:
     return m.Collective("allreduce", {"op": "Sum", **settings}, [m.TensorForm("", "float64", vector.shape)])
 
 
+class _GraphPass:
+    """The layers that a slice has queued in one call. Their first sum each way, on a server, hands out the boards."""
+
+    def __init__(self, layers: Sequence[str]) -> None:
+        self.has_several_layers = len(layers) > 1
+        self.digest = xxhash.xxh32_hexdigest(repr(layers).encode())
+        self.boards: dict[Way, Boards | None] = {}  # None if some slice has offered none.
+
+
 class SliceLink:
     """One slice's way to the others. Its layers meet theirs by the order in which they are queued."""
 
@@ -264,7 +321,8 @@ class SliceLink:
     @contextlib.contextmanager
     def forward(self, layers: Sequence[str]) -> Iterator[list[AddUp]]:
         with self._rendezvous.stepping_aside(self.member):
-            yield [partial(self._add_up, next(self._layers), layer) for layer in layers]
+            graph = _GraphPass(layers)
+            yield [partial(self._add_up, graph, next(self._layers), layer) for layer in layers]
 
     @contextlib.contextmanager
     def backward(self, weight: float) -> Iterator[None]:
@@ -273,11 +331,22 @@ class SliceLink:
             yield
             self._rendezvous.note_fully_queued(self.member)
 
-    def _add_up(self, number: int, layer: str, way: Literal["forward", "backward"], vector: np.ndarray) -> np.ndarray:
+    def _add_up(self, graph: _GraphPass, number: int, layer: str, way: Way, vector: np.ndarray) -> np.ndarray:
+        """An operator must run to its end, whatever has failed."""
         weight = self._weight if way == "backward" else 1.0
-        call = _sum_of(vector, **{"the layer": layer})
-        total = self._rendezvous.call(self.member, f"BatchNorm number {number}, {way}", call, [vector * weight])
-        return vector if total is None else total[0] / weight  # An operator must run to its end, whatever has failed.
+        own = vector * weight
+        boards = graph.boards.get(way)
+        if boards and boards.has_room(own):
+            boards.post(own, number)
+            vectors = self._rendezvous.await_vectors(self.member, boards)
+            return added(vectors) / weight if vectors else vector
+        is_first = way not in graph.boards and graph.has_several_layers and self._rendezvous.may_use_boards
+        offer = [Segment.create(BOARD_BYTES)] if is_first else []
+        call = _sum_of(vector, **{"the layer": layer, "the digest of the graph's layers": graph.digest})
+        answer = self._rendezvous.call(self.member, f"BatchNorm number {number}, {way}", call, [own], offer)
+        if answer and offer:
+            graph.boards[way] = Boards(offer[0], self.member, answer.segments) if answer.segments else None
+        return answer.arrays[0] / weight if answer else vector
 
     # The rest is for the slice's own thread, between operators.
 
@@ -286,7 +355,7 @@ class SliceLink:
             answer = self._rendezvous.call(self.member, title, call, arrays)
         if answer is None:
             raise InputError("the step was abandoned")
-        return answer
+        return answer.arrays
 
     def add_counts(self, counts: np.ndarray) -> np.ndarray:
         return self._call("the count of valid labels", _sum_of(counts), [counts])[0]
@@ -307,4 +376,4 @@ class SliceLink:
             answers = self._rendezvous.fetch(self.member, requests)
         if any(each is None for each in answers.values()):
             raise InputError("the step was abandoned")
-        return answers
+        return {server: answer.arrays for server, answer in answers.items() if answer}

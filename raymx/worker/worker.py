@@ -18,7 +18,7 @@ from raymx.batch import Batch
 from raymx.coordinator.shared_rows import read_rows
 from raymx.coordinator.work import Extras
 from raymx.metrics.accumulator import Seen
-from raymx.mxnet_private.arrays import IS_THREADED
+from raymx.mxnet_private.library import IS_THREADED
 from raymx.network import cuda
 from raymx.network.program import Counting, GradientHooks, Outcome, Predictor, Runner, Weights, measure_outputs
 from raymx.plan.gradients import Part

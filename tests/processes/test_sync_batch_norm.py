@@ -1,7 +1,11 @@
 """The tests of simulated/test_sync_batch_norm.py that need real processes."""
 
+import contextlib
+import functools
+import itertools
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import mxnet as mx
@@ -12,6 +16,8 @@ from mxnet.gluon import nn
 
 import raymx
 from raymx import events
+from raymx.worker.boards import Boards
+from raymx.worker.rendezvous import STALL_S
 from tests.support.batch_norm import (
     FIT,
     LOSS,
@@ -91,6 +97,38 @@ def odd_scripts():
     return results
 
 
+@functools.cache
+def set_fault(fault, marker):
+    """The first worker to come to its seventh sum on a board is late for it, or dies."""
+    plain = Boards.post
+    posts = itertools.count(1)
+
+    def post(*arguments):
+        if next(posts) == 7:
+            with contextlib.suppress(FileExistsError):
+                open(marker, "x").close()
+                time.sleep(STALL_S + 0.5 if fault == "delay" else 0.2)
+                if fault == "death":
+                    os.kill(os.getpid(), signal.SIGKILL)
+        plain(*arguments)
+
+    Boards.post = post
+
+
+class Faulty(nn.Block):
+    def __init__(self, *settings):
+        super().__init__()
+        self.settings = settings
+        with self.name_scope():
+            self.body = Branches(nn.BatchNorm)
+
+    def forward(self, x):
+        fault, marker, driver = self.settings
+        if fault and os.getpid() != driver:
+            set_fault(fault, marker)
+        return self.body(x)
+
+
 pytestmark = [pytest.mark.filterwarnings("error::raymx.RaymxWarning"), pytest.mark.timeout(120)]
 
 
@@ -110,6 +148,20 @@ class TestOnRay:
         stormy = run(noisy(), workers=2, servers=4)
         assert len(of_kind(stormy.events, events.MemberLost)) == 2
         assert_same_bits(stormy.model, fit(noisy()))
+
+    def test_neighbours_add_up_through_boards_and_a_delay_or_a_death_there_changes_no_bit(self, tmp_path):
+        def run(workers, fault=""):
+            model = raymx.Model(made(Faulty(fault, str(tmp_path / fault), os.getpid())), loss=LOSS)
+            with raymx.Trainer(model, workers=raymx.Workers(workers, slices=2), optimizer_params=PARAMS) as trainer:
+                return trainer.fit(X, y, **FIT)
+
+        without_boards = run(1)
+        assert_close(without_boards.model, one_device(made(Faulty("", "", os.getpid()))))
+        for fault, failures in (("delay", 0), ("death", 1)):
+            result = run(2, fault)
+            assert (tmp_path / fault).exists()
+            assert len(of_kind(result.events, events.MemberLost)) == failures
+            assert_same_bits(result.model, without_boards.model)
 
     def test_workers_whose_home_hands_out_the_orders(self, monkeypatch):
         monkeypatch.setattr("raymx.coordinator.dispatcher.LEAST_DELEGATED", 2)

@@ -101,14 +101,14 @@ def test_data_far_from_zero_keep_their_variance():
     np.testing.assert_allclose(variance.asnumpy(), far[20:].astype("float64").var((0, 2, 3)), rtol=1e-3)
 
 
-def test_a_slice_of_several_blocks_of_rows_gives_the_same(monkeypatch):
-    monkeypatch.setattr(batch_norm, "BLOCK_ROWS", 3)
+def test_a_slice_of_several_tiles_of_columns_gives_the_same(monkeypatch):
+    monkeypatch.setattr("raymx.network.channels.TILE", 5)
     model = raymx.Model(made(Branches(nn.BatchNorm)), loss=LOSS, sync_batch_norm=True)
     assert_close(fit(model), one_device(made(Branches(nn.BatchNorm))))
 
 
 def test_the_way_for_other_devices_gives_the_same(monkeypatch):
-    monkeypatch.setattr(batch_norm, "is_on_host", lambda array: False)
+    monkeypatch.setattr(batch_norm, "is_on_host", lambda ctx: False)
     model = raymx.Model(made(Branches(nn.BatchNorm)), loss=LOSS, sync_batch_norm=True)
     assert_close(fit(model), one_device(made(Branches(nn.BatchNorm))))
 

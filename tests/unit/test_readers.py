@@ -18,7 +18,7 @@ from PIL import Image
 from raymx import InputError
 from raymx.data import files, read_csv, read_idx, read_libsvm, read_recordio
 from raymx.data.recordio import RecordFile
-from raymx.mxnet_private.images import ImageDecoder
+from raymx.mxnet_private.short_cuts import ImageDecoder
 from tests.support.data_files import idx_bytes, png, rec_file, written
 
 CLEAN = "größe,net weight,kind\n1.5,-20,oak\n0.25,3000,élm\n7,4.125,oak\n"

@@ -64,11 +64,9 @@ class Training(NamedTuple):
 class BlockNet:
     """A Gluon Block as the network of a Model."""
 
-    # Pickles of release 0.1.0 lack these.
-    mode = NumpyMode()
     _training: Training | None = None
 
-    def __init__(self, block: Any, options: net.Options, arg_params: Any, aux_params: Any) -> None:
+    def __init__(self, block: Any, options: net.ModelOptions, arg_params: Any, aux_params: Any) -> None:
         self.source = block
         self.options = options
         self.mode = NumpyMode.current()
@@ -137,8 +135,8 @@ class BlockNet:
         values = {name: gluon_parameters.value_of(parameter) for name, parameter in self._parameters().items()}
         return {name: value for name, value in values.items() if value is not None}
 
-    def _aux_names(self) -> set[str]:
-        if (symbol := self.symbol) is not None:
+    def _aux_names(self, symbol: Any) -> set[str]:
+        if symbol is not None:
             return set(symbol.list_auxiliary_states())
         return {name for name, parameter in self._parameters().items() if gluon_parameters.is_statistic(parameter)}
 
@@ -169,15 +167,21 @@ class BlockNet:
         counts = signature.data and (len(signature.data), int(signature.has_loss) if labels is None else labels)
         return dataclasses.replace(signature, trained_on=counts or None)
 
+    def symbol_and_params(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        symbol = self.symbol
+        aux_names = self._aux_names(symbol)
+        borrowed = self._borrowed_names()
+        values = {name: value for name, value in self.held_values().items() if name not in borrowed}
+        aux_params = {name: values.pop(name) for name in list(values) if name in aux_names}
+        return symbol, values, aux_params
+
     @property
     def arg_params(self) -> dict[str, Any]:
-        others = self._aux_names() | self._borrowed_names()
-        return {name: value for name, value in self.held_values().items() if name not in others}
+        return self.symbol_and_params()[1]
 
     @property
     def aux_params(self) -> dict[str, Any]:
-        aux = self._aux_names() - self._borrowed_names()
-        return {name: value for name, value in self.held_values().items() if name in aux}
+        return self.symbol_and_params()[2]
 
     def gluon_parameters(self) -> list[Any]:
         return list(self._parameters().values())
@@ -446,7 +450,7 @@ class BlockNet:
         if len(changing) < len(still):
             trial.run(training=True, with_loss=False, as_it_is=True)
             after = {name: gluon_parameters.value_of(parameters[name]).asnumpy() for name in still}
-            aux = self._aux_names()
+            aux = self._aux_names(self.symbol)
             changing |= {name for name in still if name in aux or not np.array_equal(before[name], after[name])}
         return changing
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from raymx.batch import Input
 from raymx.mxnet_private.arrays import HOST, Staged, rows_of, to_ndarray
-from raymx.mxnet_private.stderr_filter import filtered_stderr
+from raymx.mxnet_private.library import filtered_stderr
 from raymx.network.graph import SQUARE_SUM, Graph, Node, attribute, flag, is_random
 from raymx.network.tables import distinct_rows, renumbered
 from raymx.plan.gradients import Rows

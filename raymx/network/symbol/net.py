@@ -41,9 +41,7 @@ _ERRORS = {
 class SymbolNet:
     """A Symbol or a `sym_gen` as the network of a Model."""
 
-    mode = NumpyMode()  # Pickles of release 0.1.0 lack it.
-
-    def __init__(self, source: Any, options: net.Options, arg_params: Any, aux_params: Any) -> None:
+    def __init__(self, source: Any, options: net.ModelOptions, arg_params: Any, aux_params: Any) -> None:
         self.source = source
         self.options = options
         self.mode = NumpyMode.current()
@@ -75,6 +73,9 @@ class SymbolNet:
 
     def held_values(self) -> dict[str, Any]:
         return (self.arg_params or {}) | (self.aux_params or {})
+
+    def symbol_and_params(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        return self.symbol, self.arg_params or {}, self.aux_params or {}
 
     def attributes(self) -> Attributes:
         return Attributes(None, self.options.loss)

@@ -12,9 +12,9 @@ import numpy as np
 from raymx.batch import Batch, is_sparse
 from raymx.errors import InputError, gist, listing
 from raymx.mxnet_private.arrays import Staged, to_ndarray
-from raymx.mxnet_private.executors import Passes
+from raymx.mxnet_private.library import filtered_stderr
 from raymx.mxnet_private.shape_only import is_known
-from raymx.mxnet_private.stderr_filter import filtered_stderr
+from raymx.mxnet_private.short_cuts import Passes
 from raymx.network import losses
 from raymx.network.attributes import Attributes, copy_of_loss
 from raymx.network.batch_norm import backward_pass
@@ -36,6 +36,7 @@ from raymx.network.program import (
 from raymx.network.symbol.lookup import Lookup, sparse_capacity, uses_of
 from raymx.network.symbol.second_half import SecondHalf, keep_first_half
 from raymx.network.tables import KEEP_WHOLE, Fetch, fetch_from
+from raymx.network.taps import crop_kernels
 from raymx.protocol import Halves
 
 MOST_EXECUTORS = 128
@@ -128,6 +129,9 @@ class Bound:
                 )
                 given[name] = self._slots[place].nd
         given |= _zeros_for_the_rest(symbol, given, owner.place)
+        if purpose == "train" and owner.device.ctx.device_type == "cpu":
+            crop_kernels(graph, {name: array.shape for name, array in given.items() if array is not None})
+            symbol = graph.symbol()
         self.scales = {head: given[scale_name(head)] for head in range(len(graph.heads)) if scale_name(head) in given}
         gradients = {name: array for name, array in owner.gradients.items() if train and name in used}
         self.trained = {key: each for key, each in self.lookups.items() if each.table.name in gradients}

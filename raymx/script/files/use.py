@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from raymx.mxnet_private import c_calls
+from raymx.mxnet_private import library
 from raymx.script.files.fetching import Fetcher
 from raymx.script.files.inputs import Inputs
 from raymx.script.files.logs import Logs
@@ -46,7 +46,7 @@ class FileUse:
         hook: Any = functools.partial(_open)  # Like the built-in, it is no method when a class holds it.
         builtins.open = hook
         io.open = hook
-        c_calls.before_file_access(self._note_mxnets)
+        library.before_file_access(self._note_mxnets)
 
     def note_open(self, path: str, file: Any, opener: Any) -> None:
         if file.writable():

@@ -11,7 +11,7 @@ import mxnet as mx
 import numpy as np
 
 from raymx import seeding
-from raymx.mxnet_private import c_calls, iterators
+from raymx.mxnet_private import iterators, library
 from raymx.plan.rows import derive_seed
 from raymx.seeding import numpy_state_hash, reseed
 
@@ -49,7 +49,7 @@ class Seeds:
         _entropy.seed(derive_seed(self._run_seed, "entropy", self._rank))
         np.random.bit_generator.randbits = _entropy.getrandbits  # type: ignore[attr-defined]
         os.register_at_fork(after_in_child=_entropy.seed)
-        c_calls.before_seeding(self._note_mxnet_seed)
+        library.before_seeding(self._note_mxnet_seed)
         iterators.seed_workers(self._draw_for_pass, _seed_batch)
 
     def _note_mxnet_seed(self, seed: int) -> None:

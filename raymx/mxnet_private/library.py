@@ -1,13 +1,41 @@
-"""Hooks on the seeds and the paths that a script passes to MXNet's C library."""
+"""MXNet's C library: its engine, its notices on stderr, and hooks on the seeds and paths that it is given."""
 
+import contextlib
 import os
-from collections.abc import Callable
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mxnet as mx
 
 from raymx.mxnet_private import patches
-from raymx.mxnet_private.arrays import LIBRARY
+
+LIBRARY = mx.base._LIB
+IS_THREADED = os.environ.get("MXNET_ENGINE_TYPE") != "NaiveEngine"
+_redirecting = threading.RLock()  # Two threads that overlapped would leave stderr pointing at a closed file.
+
+
+@contextlib.contextmanager
+def filtered_stderr() -> Iterator[None]:
+    """Drops the notices of MXNet's C++, which no setting turns off. The rest is passed on, and errors still raise."""
+    sys.stderr.flush()
+    with _redirecting, tempfile.TemporaryFile() as caught:
+        saved = os.dup(2)
+        os.dup2(caught.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+            caught.seek(0)
+            os.write(2, b"".join(line for line in caught if b"] ../src/" not in line))
+
+
+if "MXNET_ENGINE_TYPE" in os.environ:  # As in our actors. The engine then announces itself when it starts.
+    with filtered_stderr():
+        mx.nd.waitall()
 
 
 def _before_call(name: str, note: Callable[..., None]) -> None:

@@ -1,11 +1,13 @@
-"""MXNet's image decoder, through its C API. `mx.image.imdecode` takes four times as long over a small image."""
+"""Short cuts through MXNet's C API, where its Python wrappers would take much of the time."""
 
 import ctypes
+from typing import Any
 
 import mxnet as mx
 import numpy as np
 
-from raymx.mxnet_private.arrays import LIBRARY, view
+from raymx.mxnet_private.arrays import view
+from raymx.mxnet_private.library import LIBRARY
 
 _check = mx.base.check_call
 
@@ -20,7 +22,7 @@ def _is_cut_short(encoded: bytes) -> bool:
 
 
 class ImageDecoder:
-    """Decodes one JPEG or PNG after another, in buffers that it keeps."""
+    """Decodes JPEGs and PNGs, in buffers that it keeps. `mx.image.imdecode` takes four times as long on small ones."""
 
     def __init__(self) -> None:
         self._operator = ctypes.c_void_p()
@@ -65,3 +67,29 @@ class ImageDecoder:
 
     def copy_to(self, address: int, nbytes: int) -> None:
         _check(LIBRARY.MXNDArraySyncCopyToCPU(self._image.handle, ctypes.c_void_p(address), ctypes.c_size_t(nbytes)))
+
+
+class Passes:
+    """The training passes of one executor, whose Python methods would take a tenth of a small network's step."""
+
+    def __init__(self, executor: Any) -> None:
+        self._executor = executor
+        self._handle = executor.handle
+        self._outputs: list[tuple[Any, tuple[int, ...], Any, ctypes.c_size_t]] = []
+
+    def forward_and_backward(self) -> None:
+        """For a graph whose outputs all send their own gradients back, and have shapes that are known beforehand."""
+        _check(LIBRARY.MXExecutorForward(self._handle, 1) or LIBRARY.MXExecutorBackwardEx(self._handle, 0, None, 1))
+
+    def outputs(self) -> list[np.ndarray]:
+        """Copies, once the pass has made them."""
+        if not self._outputs:
+            arrays = self._executor.outputs
+            self._outputs = [(each, each.shape, each.dtype, ctypes.c_size_t(each.size)) for each in arrays]
+        copies = []
+        for array, shape, dtype, size in self._outputs:
+            copies.append(copy := np.empty(shape, dtype))
+            _check(
+                LIBRARY.MXNDArraySyncCopyToCPU(array.handle, ctypes.c_void_p(copy.__array_interface__["data"][0]), size)
+            )
+        return copies
