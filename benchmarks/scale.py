@@ -5,40 +5,26 @@ import json
 import re
 import shlex
 import sys
-from collections.abc import Iterator
-from typing import Any
-from unittest import mock
+from functools import partial
 
 import mxnet as mx
 
 import raymx
-from benchmarks import figures, sleeper
+from benchmarks import figures, sleep_as_layer, sleeper
 from benchmarks.lab import ROOT, Lab, lacking
 from benchmarks.timing import judged, print_table, rounded
-from raymx.splitting.rows import RowFollower
 
 HOSTS = (1, 2, 4, 8)
 DELAY_MS = 1
 TRAINER = "Trainer"
+UNENCRYPTED = "Trainer, without TLS"
 LAUNCH = "A dist_sync script under raymx launch"
 MXNET = "The same under MXNet"
 ONE_DEVICE = "A one-device script"
 PATH = f"PYTHONPATH=$PYTHONPATH:{ROOT}"
 
 
-@contextlib.contextmanager
-def sleep_as_a_layer() -> Iterator[None]:
-    """raymx would not cut a batch for a CustomOp, which may mix rows. Nor can it tell that this one is slow."""
-    plain = RowFollower._flow_of
-
-    def flow_of(self: RowFollower, node: Any, other: Any) -> Any:
-        return self.flows[node.inputs[0]] if node.op == "Custom" else plain(self, node, other)
-
-    with mock.patch.object(RowFollower, "_flow_of", flow_of), mock.patch("raymx.one_device.plans.gain", return_value=2):
-        yield
-
-
-def fit(hosts: int) -> None:
+def fit(hosts: int, encrypt: bool = True) -> None:
     began = []
 
     def note(event: raymx.events.Event) -> None:
@@ -50,7 +36,9 @@ def fit(hosts: int) -> None:
     symbol = mx.sym.SoftmaxOutput(sleeper.network()(mx.sym.var("data")), name="softmax")
     optimizer, settings = sleeper.OPTIMIZER
     size = hosts * sleeper.ROWS
-    with raymx.Trainer(symbol, optimizer=optimizer, optimizer_params=settings, workers=hosts) as trainer:
+    with raymx.Trainer(
+        symbol, optimizer=optimizer, optimizer_params=settings, workers=hosts, kvstore=raymx.Store(encrypt=encrypt)
+    ) as trainer:
         trainer.fit(
             *sleeper.rows(size * (sleeper.WARM_UP + sleeper.STEPS + 1)), num_epoch=1, batch_size=size, callbacks=note
         )
@@ -58,7 +46,7 @@ def fit(hosts: int) -> None:
 
 def one_device(hosts: int) -> None:
     with raymx.parallel(hosts):
-        sleeper.train("local", hosts * sleeper.ROWS)
+        sleeper.train(sleep_as_layer.Wrapper(), "local", hosts * sleeper.ROWS)
 
 
 def under_mxnet(hosts: int) -> str:
@@ -94,7 +82,10 @@ def main() -> None:
     with contextlib.closing(Lab()) as lab:
         lab.start_ray(range(1, HOSTS[-1] + 1))
         lab.delay_links(range(1, HOSTS[-1] + 1), DELAY_MS)
-        runs = {who: [measure(lab, who, hosts) for hosts in HOSTS] for who in (TRAINER, LAUNCH, MXNET, ONE_DEVICE)}
+        runs = {
+            who: [measure(lab, who, hosts) for hosts in HOSTS]
+            for who in (TRAINER, UNENCRYPTED, LAUNCH, MXNET, ONE_DEVICE)
+        }
     figures.save("scale", dict(zip(HOSTS, runs[TRAINER])))
     header = [f"{hosts} host(s)" for hosts in HOSTS]
     for title, name in (("ms a step", "step_ms"), ("ms of processor time a step, on all hosts", "busy_ms")):
@@ -108,8 +99,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        with sleep_as_a_layer():
-            {TRAINER: fit, ONE_DEVICE: one_device}[sys.argv[1]](int(sys.argv[2]))
+        {TRAINER: fit, UNENCRYPTED: partial(fit, encrypt=False), ONE_DEVICE: one_device}[sys.argv[1]](int(sys.argv[2]))
     elif needs := lacking():
         sys.exit(needs)
     else:

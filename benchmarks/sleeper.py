@@ -65,8 +65,7 @@ def report(began: np.ndarray) -> None:
     print(json.dumps({"step_ms": step_ms, "busy_ms": busy_ms}), flush=True)
 
 
-def stepper(kvstore: str, count: int) -> Callable[[], None]:
-    net = network()
+def stepper(net: Any, kvstore: str, count: int) -> Callable[[], None]:
     trainer = mx.gluon.Trainer(net.collect_params(), *OPTIMIZER, kvstore=kvstore)
     loss = mx.gluon.loss.SoftmaxCrossEntropyLoss()
     data, labels = map(mx.nd.array, rows(count))
@@ -81,8 +80,8 @@ def stepper(kvstore: str, count: int) -> Callable[[], None]:
     return step
 
 
-def train(kvstore: str, count: int) -> None:
-    step = stepper(kvstore, count)
+def train(net: Any, kvstore: str, count: int) -> None:
+    step = stepper(net, kvstore, count)
     for _ in range(WARM_UP):
         step()
     began = clocks()
@@ -93,4 +92,4 @@ def train(kvstore: str, count: int) -> None:
 
 
 if __name__ == "__main__":
-    train(sys.argv[1], int(sys.argv[2]))
+    train(network(), sys.argv[1], int(sys.argv[2]))

@@ -10,7 +10,8 @@ from raymx import protocol as m
 from raymx.runtime.members import Generation
 from raymx.tables.stripes import is_large
 
-LEAST_SPREAD_VALUES = 1_000_000  # A smaller group lies on one server. It is MXNET_KVSTORE_BIGARRAY_BOUND's default.
+# A smaller group lies on one server. Between nodes, groups are filled to this size: one travels while the next computes.
+LEAST_SPREAD_VALUES = 250_000
 
 
 def _values(keys: Sequence[m.KeySpec]) -> int:
