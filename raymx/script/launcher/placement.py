@@ -10,7 +10,7 @@ from raymx import protocol as m
 from raymx.runtime.members import Generation
 from raymx.tables.stripes import is_large
 
-# A smaller group lies on one server. Between nodes, groups are filled to this size: one travels while the next computes.
+# A smaller group lies on one server. Between nodes, groups are filled to this size, so they travel during the passes.
 LEAST_SPREAD_VALUES = 250_000
 
 
