@@ -24,6 +24,7 @@ from typing import Any
 MOST_BYTES = 1 << 20
 Sources = dict[str, tuple[str, bytes]]  # By module name, its path and its text.
 _first_read: dict[str, tuple[ModuleSpec | None, bytes | None]] = {}  # By module name. A reload makes a new spec.
+_installed: dict[str, ModuleType] = {}  # Thousands, which need no second look.
 
 
 @cache
@@ -74,8 +75,13 @@ def of_user_modules() -> Sources:
     """Each module's text as it was when this function first saw the module, whatever the file holds now."""
     sources = {}
     for name, module in list(sys.modules.items()):
+        if _installed.get(name) is module:
+            continue
         path = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if not isinstance(path, str) or not path.endswith(".py") or path.startswith(_installed_roots()):
+        if not isinstance(path, str):
+            continue
+        if not path.endswith(".py") or path.startswith(_installed_roots()):
+            _installed[name] = module
             continue
         spec = vars(module).get("__spec__")
         if name not in _first_read or _first_read[name][0] is not spec:

@@ -123,6 +123,7 @@ def test_by_default_a_resumed_runs_batch_norm_spans_the_batch_and_it_says_so(run
     assert of_kind(result.events, raymx.events.Resumed)[0].notes == ("sync_batch_norm was False and is now True",)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("private_ray")
 class TestOnRay:
     def test_a_pass_over_a_ray_dataset_ends_in_the_order_that_it_began_in(self, runs, tmp_path):

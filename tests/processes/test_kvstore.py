@@ -18,7 +18,7 @@ from raymx import protocol as m
 from raymx.cluster.connection import Connection
 from raymx.launch import run_script
 from raymx.wire.packet import Packet
-from tests.support import ROOT
+from tests.support import ROOT, eventually
 from tests.support.oracle import assert_close
 
 SCRIPT = """
@@ -234,6 +234,7 @@ def meet_a_fault(fault, folder):
             (folder / "seen").write_text(
                 f"{type(error).__name__} {kv.get_num_dead_node(4)} {kv.get_num_dead_node(2)} {error}"
             )
+        eventually((folder / "seen").exists)  # Or rank 0 might count rank 1, which is told too, as dead.
         raise
 
 

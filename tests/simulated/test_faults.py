@@ -30,7 +30,7 @@ def deliveries(slots, count, slices, servers, optimizer, least_shard_values):
 
 
 SCHEDULES = [
-    pytest.param(range(first, first + 30), marks=[pytest.mark.slow] * (first >= 60)) for first in range(0, 300, 30)
+    pytest.param(range(first, first + 30), marks=[pytest.mark.slow] * (first >= 30)) for first in range(0, 300, 30)
 ]
 
 
