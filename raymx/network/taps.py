@@ -4,8 +4,8 @@ That happens where a map has become smaller than the kernel, as in the last stag
 the weights are many and the values few, so most of a pass goes into oneDNN's three reorderings of the weights.
 """
 
-import ast
 import math
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -37,8 +37,8 @@ def window(size: int, kernel: int, stride: int, pad: int, dilate: int) -> Window
 
 
 def _by_axis(node: Node, name: str, default: Shape) -> Shape:
-    value = ast.literal_eval(attribute(node, name, "()"))
-    return (value,) if isinstance(value, int) else tuple(value or default)
+    """A symbol that Python 2 has saved has "(1L, 1L)"."""
+    return tuple(map(int, re.findall(r"\d+", attribute(node, name)))) or default
 
 
 def _is_padded_convolution(node: Node) -> bool:

@@ -49,3 +49,11 @@ def test_only_a_kernel_that_lies_mostly_on_padding_is_cropped():
         return next(node["attrs"]["kernel"] for node in graph.nodes if node["op"] == "Convolution")
 
     assert [kernel(1, 1), kernel(2, 2), kernel(2, 1), kernel(8, 2)] == ["(1, 1)", "(2, 2)", "(3, 3)", "(3, 3)"]
+
+
+def test_a_symbol_that_python_2_has_saved():
+    symbol, _, shapes = convolution([(1, 3, 1, 1, 1)] * 2)
+    graph = Graph(mx.sym.load_json(symbol.tojson().replace("(1, 1)", "(1L, 1L)")))
+    assert "1L" in str(graph.nodes)
+    crop_kernels(graph, shapes)
+    assert "slice" in graph.ops()
