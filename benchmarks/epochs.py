@@ -6,12 +6,12 @@ import statistics
 import numpy as np
 
 from benchmarks.nets import NETS
-from benchmarks.timing import StepClock, print_table, rounded, trainer_for
+from benchmarks.timing import StepClock, print_table, rounded, spread, trainer_for
 from raymx.cluster.connection import Connection
 
 NET = NETS["resnet18"]
 STEPS = 16
-EPOCHS = 6
+EPOCHS = 12
 
 
 def row(form: str, gluon: bool) -> list[str]:
@@ -21,12 +21,11 @@ def row(form: str, gluon: bool) -> list[str]:
         trainer.fit(
             *data, num_epoch=EPOCHS, batch_size=NET.batch_size, callbacks=clock, epoch_end_callback=lambda *_: None
         )
-    by_epoch = 1000 * np.diff(clock.times[STEPS - 1 :]).reshape(
-        -1, STEPS
-    )  # Each begins with the end of the one before.
+    # Each row begins with the end of the epoch before.
+    by_epoch = 1000 * np.diff(clock.times[STEPS - 1 :]).reshape(-1, STEPS)
     usual = statistics.median(by_epoch[:, 1:].ravel())
-    added = statistics.median(by_epoch[:, 0] - np.median(by_epoch[:, 1:], axis=1))
-    return [form, rounded(usual), rounded(added), rounded(100 * added / usual / STEPS)]
+    added = list(by_epoch[:, 0] - np.median(by_epoch[:, 1:], axis=1))
+    return [form, rounded(usual), spread(added), rounded(100 * statistics.median(added) / usual / STEPS)]
 
 
 if __name__ == "__main__":
