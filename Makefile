@@ -41,7 +41,7 @@ lint: env-lint
 reference: env-test
 	$(BIN)/python docs/make_reference.py
 
-# Every figure of docs/performance.md, in under two hours. The test hosts need what test-cluster does.
+# Every figure of docs/performance.md, in under three hours. The test hosts need what test-cluster does.
 bench: bench-steps
 	OMP_NUM_THREADS=1 $(RUN) python -m benchmarks.passes
 	for each in $(BENCHMARKS); do $(RUN) python -m benchmarks.$$each || exit; done

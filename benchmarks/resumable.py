@@ -1,6 +1,5 @@
 """What `raymx.resumable` costs a dist_sync script with two ranks and steps of about 50 ms: calm, and after a kill."""
 
-import math
 import os
 import signal
 import statistics
@@ -15,11 +14,12 @@ import numpy as np
 
 import raymx
 from benchmarks.nets import NETS
-from benchmarks.timing import judged, print_table
+from benchmarks.timing import judged, paired_ratio, print_table
 from raymx.cluster.connection import Connection
+from raymx.script.resumable.tracker import MOST_FINISHED_LOOPS
 
 NET = NETS["lenet"]
-PAIRS = 40
+PAIRS = MOST_FINISHED_LOOPS  # A later loop would take no snapshots.
 STEPS = 60  # Of each half of a pair.
 KILLS = 8
 
@@ -120,11 +120,10 @@ def main() -> None:
     connection = Connection(verbose=False)
     rows = raymx.run(rows_for_50_ms, workers=2)[0]
     timed = raymx.run(pairs, workers=2, args=[rows])[0]
-    logs = [math.log(with_it / without) for without, with_it in timed]
-    percent = 100 * math.expm1(statistics.fmean(logs))
-    half_width = 100 * 2.023 * statistics.stdev(logs) / PAIRS**0.5  # Student's t, for 95%.
-    about = f"Percent added to calm steps of {statistics.median(each for each, _ in timed):.0f} ms"
-    table = [[about, f"{judged(percent, most=8)} ± {half_width:.1f}"]]
+    without, with_it = zip(*timed)
+    percent, low, high = (100 * (ratio - 1) for ratio in paired_ratio(with_it, without))
+    about = f"Percent added to calm steps of {statistics.median(without):.0f} ms"
+    table = [[about, f"{judged(percent, most=8)}, {low:.1f} to {high:.1f}"]]
     seconds, replayed = recoveries(rows)
     table.append([f"Seconds from a kill to the next iteration, the longest of {KILLS}", judged(max(seconds), most=1.5)])
     table.append(["Steps done again, the most of those", judged(max(replayed), most=40)])
