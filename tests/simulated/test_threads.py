@@ -26,8 +26,9 @@ def calm(seed=0):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_child_that_is_forked_during_fit_ends_at_a_signal(number, request):
-    before = signal.signal(signal.SIGTERM, signal.SIG_DFL)  # An earlier `ray.init` leaves a handler of its own.
-    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, before))
+    # An earlier `ray.init` leaves a handler for SIGTERM, and a shell's background job ignores SIGINT.
+    before = signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(number, before))
     endings = []
 
     def fork_and_signal():
