@@ -1,6 +1,7 @@
 """What is known of MXNet's operators: along which axes each combines values. One that is not here may mix rows."""
 
 import ast
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -75,7 +76,8 @@ def setting(attrs: Attrs, name: str, default: Any = None) -> Any:
     if text is None:
         return default
     try:
-        return ast.literal_eval(text.capitalize())  # A Symbol's file may have "true".
+        # A Symbol's file may have "true", or Python 2's "(1L, 1L)".
+        return ast.literal_eval(re.sub(r"(?<=\d)L\b", "", text).capitalize())
     except (ValueError, SyntaxError):
         return text
 

@@ -5,11 +5,11 @@ the weights are many and the values few, so most of a pass goes into oneDNN's th
 """
 
 import math
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from raymx.network.graph import Graph, Node, attribute
+from raymx.network.operators import setting
 
 Shape = tuple[int, ...]
 
@@ -37,8 +37,8 @@ def window(size: int, kernel: int, stride: int, pad: int, dilate: int) -> Window
 
 
 def _by_axis(node: Node, name: str, default: Shape) -> Shape:
-    """A symbol that Python 2 has saved has "(1L, 1L)"."""
-    return tuple(map(int, re.findall(r"\d+", attribute(node, name)))) or default
+    value = setting(node.get("attrs", {}), name)
+    return (value,) if isinstance(value, int) else tuple(value or default)
 
 
 def _is_padded_convolution(node: Node) -> bool:

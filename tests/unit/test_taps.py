@@ -6,6 +6,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from raymx.network.graph import Graph
+from raymx.network.operators import reduced_axes
 from raymx.network.taps import crop_kernels
 
 # The input's size, the kernel's, the stride, the padding and the dilation.
@@ -57,3 +58,4 @@ def test_a_symbol_that_python_2_has_saved():
     assert "1L" in str(graph.nodes)
     crop_kernels(graph, shapes)
     assert "slice" in graph.ops()
+    assert reduced_axes({"axis": "(1L, -1L)"}, 4) == {1, 3}
