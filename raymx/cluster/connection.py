@@ -123,7 +123,7 @@ class Connection:
     def _init_in_private(cls, private: PrivateRay, options: dict[str, Any]) -> None:
         cls._environment = _Environment(_PRIVATE_ENVIRONMENT | {"RAY_AUTH_TOKEN": private.token})
         internals.forget_token()
-        with internals.starting_in_private():
+        with internals.starting_in_private(relays_output=options["log_to_driver"]):
             ray.init(private.address, **options)
 
     @staticmethod

@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
+from importlib import import_module
 from typing import Any
 from unittest import mock
 
 import psutil
 import ray
 from ray._common.utils import get_ray_address_file
-from ray._private import node, parameter, ray_constants, services, state
+from ray._private import node, parameter, ray_constants, services, state, utils
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.experimental import internal_kv
@@ -34,22 +36,42 @@ def running_cluster() -> str | None:
 
 
 @contextlib.contextmanager
-def starting_in_private() -> Iterator[None]:
+def starting_in_private(*, relays_output: bool) -> Iterator[None]:
     """While this lasts, `ray.init` starts a Ray that listens on loopback and lacks the processes that call out.
 
     The dashboard's process asks cloud metadata addresses where it is, and no setting stops that.
     """
-    real: Any = parameter.RayParams
+    plain_params: Any = parameter.RayParams
 
-    def without_monitor(**options: Any) -> Any:
-        return real(**(options | {"no_monitor": True}))
+    def without_monitors(**options: Any) -> Any:
+        return plain_params(**(options | {"no_monitor": True, "include_log_monitor": relays_output}))
 
     with (
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
-        mock.patch.object(parameter, "RayParams", without_monitor),
+        mock.patch.object(parameter, "RayParams", without_monitors),
+        mock.patch.object(services, "start_ray_process", partial(_start_process, services.start_ray_process)),
+        mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),  # It would import them all.
     ):
         yield
+
+
+def _start_process(plain: Any, command: list[str], kind: str, **options: Any) -> Any:
+    """Starts the raylet without the dashboard's agent, whose imports it would await for over a second.
+
+    A raylet insists on some agent. `cat` lasts as long as its pipe from the raylet, and a port of -1 means no service.
+    """
+    if kind != ray_constants.PROCESS_TYPE_RAYLET:
+        return plain(command, kind, **options)
+    flags = dict(word.split("=", 1) for word in command if "=" in word)
+    raylet: Any = ray._raylet
+    for name in ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME"):
+        raylet.persist_port(flags["--session_dir"], flags["--node_id"], getattr(raylet, name), -1)
+    process = plain([*command, "--dashboard_agent_command=cat"], kind, **options)
+    import_module("ray._common.pydantic_compat")  # The first `ray.put` needs it, and a core is free now.
+    with contextlib.suppress(TimeoutError):  # Ray's own wait follows, but looks only once a second.
+        services.wait_for_node(flags["--gcs-address"], flags["--store_socket_name"], timeout=5)
+    return process
 
 
 def without_notices() -> contextlib.AbstractContextManager[Any]:

@@ -1,5 +1,6 @@
 """How a member imports MXNet, joins its run and takes up a job. It needs no Ray, so a rank's process can use it."""
 
+import gc
 import os
 import resource
 import sys
@@ -98,9 +99,11 @@ def import_mxnet_alone() -> None:
     stand_ins: dict[str, Any] = {"sklearn": None, "scipy.stats": _ImportedOnUse("scipy.stats")}
     hidden = {name: module for name, module in stand_ins.items() if name not in sys.modules}
     sys.modules.update(hidden)
+    gc.disable()  # The import makes many objects, and no garbage.
     try:
         import_module("mxnet")
     finally:
+        gc.enable()
         for name in hidden:
             del sys.modules[name]
 

@@ -71,7 +71,7 @@ class Rendezvous:
         self.links = [SliceLink(self, each.index) for each in order.slices]
         self._results: list[Future[Any]] = []
         self._changed = threading.Condition()
-        self._outbox: list[tuple[str, m.Message, Sequence[np.ndarray], Sequence[Segment]]] = []
+        self._outbox: list[Callable[[], None]] = []  # Each sends something.
         self._unanswered: dict[int, tuple[int, Future[Any]]] = {}  # By ticket, with the slice.
         self._fetches: set[int] = set()  # Of those tickets, the ones for a table's rows.
         self._answers = dict.fromkeys((each.index for each in order.slices), 0)  # Like the next, by slice.
@@ -151,12 +151,14 @@ class Rendezvous:
     def _flush(self) -> None:
         with self._changed:
             while self._outbox and not self._error:
-                server, message, arrays, segments = self._outbox.pop(0)
-                if self._own_server and isinstance(message, m.Contribute | m.Stalled):
-                    self._own_server.handle(Packet("", message, arrays))
-                else:
-                    self._net.send(server, message, arrays, segments)
+                self._outbox.pop(0)()
             self._outbox.clear()
+
+    def _send(self, server: str, message: m.Message, arrays: Sequence[np.ndarray], segments: Sequence[Segment]) -> None:
+        if self._own_server and isinstance(message, m.Contribute | m.Stalled):
+            self._own_server.handle(Packet("", message, arrays))
+        else:
+            self._net.send(server, message, arrays, segments)
 
     def _answer_here(
         self, to: str, message: m.Message, arrays: Sequence[np.ndarray], segments: Sequence[Segment]
@@ -185,14 +187,18 @@ class Rendezvous:
                 self._calls[link.member] = np.inf
                 self._report_stall(link.member)
 
-    def _post(
-        self, server: str, message: m.Message, arrays: Sequence[np.ndarray] = (), segments: Sequence[Segment] = ()
-    ) -> None:
+    def send_later(self, send: Callable[[], None]) -> None:
+        """Has the worker's thread call `send`, unless the rendezvous fails first. Sums are wrong from then on."""
         with self._changed:
-            self._outbox.append((server, message, arrays, segments))
+            self._outbox.append(send)
             self._changed.notify_all()
             if not self._is_attended:
                 self._net.wake(self._flush)
+
+    def _post(
+        self, server: str, message: m.Message, arrays: Sequence[np.ndarray] = (), segments: Sequence[Segment] = ()
+    ) -> None:
+        self.send_later(partial(self._send, server, message, arrays, segments))
 
     def _report_stall(self, member: int) -> None:
         order = self.order
@@ -356,6 +362,9 @@ class SliceLink:
         if answer is None:
             raise InputError("the step was abandoned")
         return answer.arrays
+
+    def send_later(self, send: Callable[[], None]) -> None:
+        self._rendezvous.send_later(send)
 
     def add_counts(self, counts: np.ndarray) -> np.ndarray:
         return self._call("the count of valid labels", _sum_of(counts), [counts])[0]

@@ -282,6 +282,8 @@ class Worker:
         monitor = self._monitor if order.monitored and piece.index == 0 else None
         if link and order.halves:
             return run_in_halves(runner, link, order.halves, piece, batch, len(self._job.program.labels), monitor)
+        if link:  # This is not the worker's own thread, which alone may send.
+            hooks = [(keys, partial(link.send_later, push)) for keys, push in hooks]
         counting = Counting(order.counted, link.add_counts) if link and order.counted else None
         return SliceResult(runner.run(batch, piece.seed, piece.share, piece.scales, monitor, hooks, counting), batch)
 
@@ -296,6 +298,7 @@ class Worker:
         )
         self._slice_threads = threads
         self._predictor = None
+        hooks = self._gradient_hooks(order)
 
         def finish(passes: list[SliceResult], trace: Any) -> None:
             stack: Stack = []
@@ -303,10 +306,10 @@ class Worker:
                 if gradient is not self._buffers[0]:
                     np.copyto(self._buffers[0], gradient)
                 self._add_slice(stack, order, each, passed.outcome)
-            self._push(order, stack, None)
+            self._push(order, stack, self._last_shards if hooks else None)
             report(self._result_of(order, passes, trace))
 
-        runs = [partial(self._run_slice, order, each, batch, ()) for each, batch in zip(order.slices, batches)]
+        runs = [partial(self._run_slice, order, each, batch, hooks) for each, batch in zip(order.slices, batches)]
         threads.start(self._adder, order, runs, finish)
 
     def _result_of(self, order: m.Train, passes: Sequence[SliceResult], trace: Any) -> _Result:
@@ -322,7 +325,7 @@ class Worker:
 
     def _gradient_hooks(self, order: m.Train) -> GradientHooks:
         """A lone slice is added to nothing here, so its shards can leave while the backward pass runs."""
-        if not self._stages or len(order.slices) > 1:
+        if not self._stages or len(order.slices) > 1 or order.halves:
             return ()
         index = order.slices[0].index
         alone = [(0, Part((index, index + 1), self._buffers[0], {}))]
