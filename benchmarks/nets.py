@@ -48,6 +48,24 @@ class Net(NamedTuple):
         random = np.random.default_rng(0)
         return random.random((count, *self.shape), np.float32), random.integers(10, size=count).astype(np.float32)
 
+    def stepper(self, rows: int, kvstore: str = "device") -> Callable[[], None]:
+        """A function that takes one step of a plain Gluon loop."""
+        block = self.block()
+        block.initialize(mx.init.Xavier())
+        block.hybridize(static_alloc=True)
+        trainer = mx.gluon.Trainer(block.collect_params(), *self.optimizer, kvstore=kvstore)
+        loss = mx.gluon.loss.SoftmaxCrossEntropyLoss()
+        data, labels = map(mx.nd.array, self.rows(rows))
+
+        def step() -> None:
+            with mx.autograd.record():
+                cost = loss(block(data), labels)
+            cost.backward()
+            trainer.step(rows)
+            cost.wait_to_read()
+
+        return step
+
 
 NETS = {
     "mlp": Net(lambda: dense(128, 64), (784,), 128, MOMENTUM, 1000, 150),

@@ -8,7 +8,6 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +17,7 @@ import numpy as np
 import raymx
 from benchmarks import contenders
 from benchmarks.lab import ROOT, Lab, lacking
-from benchmarks.nets import NETS, WARM_UP, Net
+from benchmarks.nets import NETS, WARM_UP
 from benchmarks.race import Setting, race
 from benchmarks.timing import judged, judged_ratio, print_table, rounded, spread
 from raymx.cluster.connection import Connection
@@ -47,24 +46,6 @@ def speeds(names: list[str]) -> None:
     print_table(["ms a step", "One thread", "Two workers", "Floor", "Times as fast (target), 95% interval"], rows)
 
 
-def stepper(net: Net) -> Callable[[], None]:
-    block = net.block()
-    block.initialize(mx.init.Xavier())
-    block.hybridize(static_alloc=True)
-    trainer = mx.gluon.Trainer(block.collect_params(), *net.optimizer)
-    loss = mx.gluon.loss.SoftmaxCrossEntropyLoss()
-    rows, labels = map(mx.nd.array, net.rows(net.batch_size))
-
-    def step() -> None:
-        with mx.autograd.record():
-            cost = loss(block(rows), labels)
-        cost.backward()
-        trainer.step(len(rows))
-        mx.nd.waitall()
-
-    return step
-
-
 def pauses() -> None:
     """The longest step after each kill, until the replacement has run a few, less a usual step."""
     workers: list[int] = []
@@ -76,11 +57,12 @@ def pauses() -> None:
     def timed() -> float:
         began = time.perf_counter()
         step()
+        mx.nd.waitall()
         return time.perf_counter() - began
 
     longest = []
     with raymx.parallel(2, callbacks=note, verbose=False):
-        step = stepper(NETS["lenet"])
+        step = NETS["lenet"].stepper(NETS["lenet"].batch_size)
         usual_s = np.median([timed() for _ in range(40)])
         for _ in range(KILLS):
             os.kill(workers.pop(0), signal.SIGKILL)
@@ -95,10 +77,11 @@ def pauses() -> None:
 
 def step_between_marks() -> None:
     """On the head. It says when to read the hosts' counters, which it cannot see."""
-    step = stepper(NETS["wide"])
+    step = NETS["wide"].stepper(NETS["wide"].batch_size)
     for count in (WARM_UP, COUNTED_STEPS):
         for _ in range(count):
             step()
+        mx.nd.waitall()
         Path("marks").open("w").close()  # A named pipe.
         time.sleep(0.5)
 

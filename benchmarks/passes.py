@@ -5,8 +5,9 @@ from typing import Any
 
 import mxnet as mx
 
+from benchmarks import figures
 from benchmarks.nets import NETS, Net
-from benchmarks.timing import judged_ratio, print_table
+from benchmarks.timing import judged_ratio, paired_ratio, print_table
 from raymx.network.graph import Graph
 from raymx.network.taps import crop_kernels
 
@@ -34,16 +35,23 @@ def seconds(executor: Any, slices: int = 1) -> float:
     return time.perf_counter() - began
 
 
-def column(net: Net) -> list[str]:
+def measure(net: Net) -> list[tuple[float, ...]]:
+    """The seconds of each round: with whole kernels, with cropped ones, and as four slices."""
     half = net.batch_size // 2
     plain = bound(net, half, crops=False)
     cropped = bound(net, half)
     small = bound(net, half // 4)
     rounds = [(seconds(plain), seconds(cropped), seconds(small, 4)) for _ in range(ROUNDS + 1)]
-    plain_s, cropped_s, small_s = zip(*rounds[1:])
-    return [judged_ratio(plain_s, cropped_s), judged_ratio(small_s, cropped_s)]
+    return list(zip(*rounds[1:]))
+
+
+def main() -> None:
+    times = {name: measure(net) for name, net in NETS.items()}
+    figures.save("cropping", {name: paired_ratio(plain, cropped)[0] for name, (plain, cropped, _) in times.items()})
+    titles = ["Times as fast with cropped kernels", "The passes of four slices, over one with as many rows"]
+    columns = [(judged_ratio(plain, cropped), judged_ratio(small, cropped)) for plain, cropped, small in times.values()]
+    print_table(["Ratio, 95% interval", *NETS], list(zip(titles, *columns)))
 
 
 if __name__ == "__main__":
-    titles = ["Times as fast with cropped kernels", "The passes of four slices, over one with as many rows"]
-    print_table(["Ratio, 95% interval", *NETS], list(zip(titles, *map(column, NETS.values()))))
+    main()

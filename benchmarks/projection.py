@@ -1,7 +1,7 @@
 """A model of a step's time, checked against the measured runs, and projected to 256 devices.
 
-Its inputs are measured apart from the runs that it is checked on: the floor, the driver's time for each member, the
-step of a network too small to count, and the speed of the server's kernels.
+Its inputs are measured apart from the runs that it is checked on: the floor, what cropped kernels gain on it, the
+driver's time for each member, the step of a network too small to count, and the speed of the server's kernels.
 """
 
 import statistics
@@ -60,9 +60,9 @@ class Costs:
 
 def kernel_ms(net: Net, gradients: int) -> float:
     size = net.nbytes() // 4
-    rule = fused_optimizer(Schedule(*net.optimizer).optimizer)
+    fused = fused_optimizer(Schedule(*net.optimizer).optimizer)
     layout = Layout([Tensor("all", (size,), "float32", "dense")])
-    optimizer_spec = OptimizerSpec(rule, None, "anywhere", False, (1.0,), (0.0,), 0)
+    optimizer_spec = OptimizerSpec(fused, None, "anywhere", False, (1.0,), (0.0,), 0)
     updater = ShardUpdater(
         layout, cut_shards(layout, 1, "anywhere")[0], optimizer_spec, np.zeros(layout.nbytes, np.uint8), 2
     )
@@ -73,6 +73,10 @@ def kernel_ms(net: Net, gradients: int) -> float:
         updater.apply(total, 0.01, 1.0)
 
     return 1000 * statistics.median(timeit.repeat(once, number=1, repeat=15))
+
+
+def cropped_floor(name: str, floors: list[float]) -> float:
+    return statistics.median(floors) / figures.load("cropping")[name]
 
 
 def measure_costs() -> dict[str, Costs]:
@@ -86,7 +90,7 @@ def measure_costs() -> dict[str, Costs]:
         update = kernel_ms(NETS[name], 2)
         add = max(0.0, kernel_ms(net, 8) - update) / 6
         sizes = net.sizes()
-        floor = statistics.median(floors)
+        floor = cropped_floor(name, floors)
         per_member = driver["256"] / 256
         costs[name] = Costs(floor, protocol, per_member, add, update, net.nbytes(), max(sizes) / sum(sizes))
     return costs
@@ -97,7 +101,7 @@ def check(costs: dict[str, Costs]) -> None:
     two = figures.load("two hosts")
     runs = [(f"{name}, one host", costs[name].step(1, 2), ms) for name, ms in one["raymx"].items()]
     for name, floors in two["Floor"].items():  # A machine's speed drifts, so each run has a floor of its own.
-        then = replace(costs[name], floor=statistics.median(floors))
+        then = replace(costs[name], floor=cropped_floor(name, floors))
         runs.append((f"{name}, two hosts", then.step(2, 1), two["raymx"][name]))
         runs.append((f"{name}, two hosts, float16", then.step(2, 1, halved=True), two[HALVED][name]))
     for spread, ms in figures.load("more hosts").items():

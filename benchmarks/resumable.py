@@ -24,25 +24,6 @@ STEPS = 60  # Of each half of a pair.
 KILLS = 8
 
 
-def set_up(rows: int) -> Callable[[], None]:
-    """Returns a function that takes one step."""
-    block = NET.block()
-    block.initialize(mx.init.Xavier())
-    block.hybridize(static_alloc=True)
-    trainer = mx.gluon.Trainer(block.collect_params(), *NET.optimizer, kvstore="dist_sync")
-    loss = mx.gluon.loss.SoftmaxCrossEntropyLoss()
-    data, labels = map(mx.nd.array, NET.rows(rows))
-
-    def step() -> None:
-        with mx.autograd.record():
-            cost = loss(block(data), labels)
-        cost.backward()
-        trainer.step(rows)
-        cost.wait_to_read()
-
-    return step
-
-
 def time_steps(step: Callable[[], None], wrap: Callable[[Any], Any], count: int) -> float:
     mx.nd.waitall()
     began = time.perf_counter()
@@ -53,14 +34,14 @@ def time_steps(step: Callable[[], None], wrap: Callable[[Any], Any], count: int)
 
 
 def rows_for_50_ms() -> int:
-    step = set_up(128)
+    step = NET.stepper(128, "dist_sync")
     time_steps(step, iter, 5)
     return round(128 * 50 / time_steps(step, iter, 30))
 
 
 def pairs(rows: int) -> list[tuple[float, float]]:
     """Milliseconds a step, without and with `resumable`, in turns."""
-    step = set_up(rows)
+    step = NET.stepper(rows, "dist_sync")
     time_steps(step, iter, 5)
     return [(time_steps(step, iter, STEPS), time_steps(step, raymx.resumable, STEPS)) for _ in range(PAIRS)]
 
@@ -80,7 +61,7 @@ def is_time_to_die(folder: str, at: int) -> bool:
 
 def killed(rows: int, folder: str) -> None:
     began = time.time()
-    step = set_up(rows)
+    step = NET.stepper(rows, "dist_sync")
     if raymx.rank() == 0:
         note(folder, "set-up", time.time() - began)
     for at, _ in raymx.resumable(enumerate(range(67 * KILLS + 10))):
@@ -104,7 +85,7 @@ def recoveries(rows: int) -> tuple[list[float], list[int]]:
 
 def with_data_set(rows: int, values: int) -> float:
     data_set = np.random.rand(values)
-    step = set_up(rows)
+    step = NET.stepper(rows, "dist_sync")
     for _ in raymx.resumable(range(50)):
         step()
     return data_set.sum()

@@ -7,11 +7,10 @@ from typing import Any
 from raymx import events
 from raymx.cluster.local import LocalFleet
 from raymx.cluster.one_device import one_device_run
-from raymx.fit.request import functions
 from raymx.report.event_bus import EventBus
 from raymx.runtime import submitted
 from raymx.runtime.members import Fleet
-from raymx.settings import Store, Workers
+from raymx.settings import Store, Workers, functions
 
 Callback = Callable[[events.Event], Any]
 

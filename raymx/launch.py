@@ -14,7 +14,7 @@ from raymx import events, shipping
 from raymx import protocol as m
 from raymx.cluster import environment
 from raymx.cluster.member_process import MemberSetup, OneDeviceSettings, RankTask
-from raymx.cluster.rank_fleet import RankFleet, ScriptFleet
+from raymx.cluster.rank_fleet import OneDeviceFleet, RankFleet
 from raymx.errors import CheckpointError, ClusterError, DeadNodeError, InputError, WorkerError, cause_of
 from raymx.report.event_bus import EventBus
 from raymx.runtime import submitted
@@ -24,7 +24,7 @@ from raymx.runtime.stages import Stage, next_stage
 from raymx.script.launcher.restarts import Launch, ScriptRun
 from raymx.script.launcher.saving import ScriptSaver, new_run
 from raymx.script.launcher.supervisor import IsForOneDevice
-from raymx.settings import Checkpoints, Store, Workers, check_count
+from raymx.settings import Checkpoints, Store, Workers, check_count, functions
 from raymx.shipping import mentions
 from raymx.shipping.tasks import Call, Script, import_folders
 
@@ -85,7 +85,7 @@ def run(
             list holds `min` copies of its result.
         servers, ports, encrypt: As in `Store`.
         args: The arguments of `fn`.
-        max_restarts: How often to start again after an error of `fn` itself.
+        max_restarts: How often to start again after an error of `fn` itself, or a death that no resumable loop covers.
         checkpoint: A folder, a URI, or `Checkpoints` without `best` and `every_*`.
         resumable: Make the loops of `Module.fit` and `Estimator.fit` resumable. `checkpoint` implies it.
         data_parallel: `fn` is for one device, although `workers` is a number.
@@ -106,19 +106,21 @@ def run(
         independent=independent,
         callbacks=callbacks,
     )
-    ended = _launch(Call(fn, tuple(args)), request)
-    if ended.failure:
-        raise _ERRORS.get(ended.failure.error, WorkerError)(ended.failure.text)
-    results = [ended.results[rank] for rank in sorted(ended.results)]
+    script_run = _launch(Call(fn, tuple(args)), request)
+    if script_run.failure:
+        raise _ERRORS.get(script_run.failure.error, WorkerError)(script_run.failure.text)
+    results = [script_run.results[rank] for rank in sorted(script_run.results)]
     return results * (request.settings.least // len(results))
 
 
 def run_script(script: Script | str | os.PathLike[str], arguments: Sequence[str] = (), **options: Any) -> int:
     """What `raymx launch` does, with the `options` of a Request. Returns the first failing rank's exit code, or 0."""
-    ended = _launch(script if isinstance(script, Script) else Script.read(Path(script), arguments), Request(**options))
-    if ended.failure:
-        print(f"raymx: {ended.failure.text}", file=sys.stderr)
-    return ended.failure.code if ended.failure else 0
+    script_run = _launch(
+        script if isinstance(script, Script) else Script.read(Path(script), arguments), Request(**options)
+    )
+    if script_run.failure:
+        print(f"raymx: {script_run.failure.text}", file=sys.stderr)
+    return script_run.failure.code if script_run.failure else 0
 
 
 def _launch(task: Call | Script, request: Request) -> ScriptRun:
@@ -153,7 +155,7 @@ def _launch_as(
     bus = EventBus(verbose=True, around_callbacks=contextlib.nullcontext)
     interrupts = Interrupts()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(bus.listening([request.callbacks] if callable(request.callbacks) else request.callbacks))
+        stack.enter_context(bus.listening(functions("callbacks", request.callbacks)))
         saver = None
         if checkpoints := _checkpoints(request.checkpoint, stage):
             saver = stack.enter_context(contextlib.closing(ScriptSaver(checkpoints, run, stage, bus.emit)))
@@ -175,6 +177,7 @@ def _launch_as(
                 seed=run["seed"],
                 fits_are_resumable=bool(request.resumable or saver),
                 are_independent=bool(request.independent),
+                knows_of_ranks=bool({mentions.RANKS, "rank", "size"} & task.mentioned()),
                 has_checkpoint=bool(saver),
                 allows_changes=bool(saver and resumes_from and saver.storage.settings.allow_changes),
                 gpus=0 if one_device else int(settings.demand.get("GPU", 0)),
@@ -187,17 +190,17 @@ def _launch_as(
             emit=bus.emit,
             on_tick=saver.offer if saver else lambda snapshots: None,
             wants_stop=lambda: interrupts.received,
-            before_restart=lambda: tasks.restart(ended.is_resumable),
+            before_restart=lambda: tasks.restart(script_run.is_resumable),
         )
-        ended = ScriptRun(membership, launch)
+        script_run = ScriptRun(membership, launch)
         # A one-device script's own process tells of its steps and its workers.
-        step = None if one_device else lambda: ended.step
+        step = None if one_device else lambda: script_run.step
         stack.enter_context(submitted.following(membership, step, None, lists_workers=not one_device))
         with interrupts.deferred() if saver else contextlib.nullcontext():
-            _run_to_its_end(ended, saver, bus, interrupts)
-    if ended.is_stopped:
+            _run_to_its_end(script_run, saver, bus, interrupts)
+    if script_run.is_stopped:
         interrupts.raise_received()
-    return ended
+    return script_run
 
 
 def _setup(given: MemberSetup) -> MemberSetup:
@@ -215,7 +218,7 @@ def _members(
     """To the launcher, a one-device script is a single rank."""
     settings = request.settings
     store = request.store
-    kind = ScriptFleet if run["is_one_device"] else RankFleet
+    kind = OneDeviceFleet if run["is_one_device"] else RankFleet
     with contextlib.closing(kind(settings, store, setup, tasks.for_node, run["seed"])) as fleet:
         if not run["is_one_device"]:
             yield Membership(fleet, settings, store), None

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
@@ -253,3 +253,11 @@ class Checkpoints:
         check_choice("mode", self.mode, ["auto", "min", "max"])
         if self.best is not None and not str(self.best).startswith(("train-", "val-")):
             raise InputError(f'best must name a figure of the history, such as "val-accuracy", not {self.best!r}')
+
+
+def functions(name: str, given: Any) -> list[Callable[..., Any]]:
+    listed = [] if given is None else list(given) if isinstance(given, Iterable) and not callable(given) else [given]
+    for each in listed:
+        if not callable(each):
+            raise InputError(f"{name} takes a function or a list of functions, not {each!r}")
+    return listed

@@ -20,7 +20,7 @@ from raymx.errors import InputError, RaymxError
 from raymx.fit import setup
 from raymx.fit.evaluation import Evaluation
 from raymx.fit.job_builder import check_tables_fit, first_state
-from raymx.fit.request import FitRequest, functions, offered
+from raymx.fit.request import FitRequest, offered
 from raymx.fit.trainer_state import TrainerState
 from raymx.fit.training import Training
 from raymx.metrics.accumulator import MetricAccumulator
@@ -39,6 +39,7 @@ from raymx.settings import (
     check_choice,
     check_count,
     check_positive,
+    functions,
     with_count,
 )
 from raymx.shipping import sources

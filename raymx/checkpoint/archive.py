@@ -104,7 +104,7 @@ class Archive:
                 self.close()
                 raise
 
-    def resume_point(self, read: Read = format.read) -> Found | None:
+    def resume_point(self, read: Read) -> Found | None:
         if not self.settings.resume:
             self._set_aside()
         elif found := newest(self.folder, self.damage.append, read):

@@ -1,5 +1,6 @@
 """Reads the checkpoints of any release in today's form. tests/fixtures has one of each."""
 
+import dataclasses
 from typing import Any
 
 import msgspec
@@ -11,13 +12,16 @@ from raymx.state.snapshot import ScriptSnapshot, Snapshot
 
 
 def read(folder: Folder, name: str, *, maps: bool) -> tuple[dict[str, Any], Snapshot]:
-    """Like `format.read`. The run's `settings` stay as they are, since what they lack cannot be compared."""
+    """Like `format.read`. The run's `settings` stay as they are, and `unknown_settings` names what they lack."""
     manifest, snapshot = format.read(folder, name, maps=maps)
     run = manifest["run"]
     if manifest["format"] == 1:
         run["callback_states"] = {key: _from_plain_json(state) for key, state in run.pop("callbacks").items()}
     # Release 0.1.0 divided a mean by the rows too, and a run that it began goes on that way.
     run["splitting"] = {"whole_batches": False, "kept_because": "", "is_mean": False} | run.get("splitting", {})
+    run["unknown_settings"] = [name for name in ("data", "earlier_fits") if name not in run["settings"]]
+    if " at 0x" in run["settings"]["optimizer_params"].get("lr_scheduler", ""):  # The address of a part of it.
+        run["unknown_settings"].append("lr_scheduler")
     run.setdefault("changes", {})
     run.setdefault("changed_network", None)
     return manifest, snapshot
@@ -39,6 +43,9 @@ def read_script(
     """
     manifest, snapshot = script_format.read(folder, name)
     run = manifest["run"]
+    seeds = (snapshot.loop_seed, snapshot.loop_seed)  # In format 3, `random` and MXNet have NumPy's.
+    marks = [[msgspec.structs.replace(each, seeds=each.seeds or seeds) for each in own] for own in snapshot.marks]
+    snapshot = dataclasses.replace(snapshot, marks=marks)
     if is_one_device and not run.get("is_one_device") and (has_called_shard or "is_one_device" not in run):
         run |= {"ranks": 1, "is_one_device": True}
         snapshot = _for_one_device(snapshot)

@@ -36,6 +36,7 @@ def check_resumable(
     """Raises if it may not. Otherwise, says what has changed. It `is_own` if this very Trainer has written it."""
     run = manifest["run"]
     saved = run["settings"]
+    unknown = run.get("unknown_settings", ())  # Not stored, so not compared.
     if difference := _other_parameters(manifest["tensors"], tensors):
         raise CheckpointError(
             f"cannot resume from {path}: it was saved with another network: {difference}. "
@@ -58,9 +59,9 @@ def check_resumable(
             f"cannot resume from {path}: {'; '.join(others[:5])}. Pass Checkpoints(..., allow_changes=True) or "
             f"--allow-changes to go on from its weights, or use another folder or {_START_OVER}."
         )
-    taken = _other_takeable(saved, settings)
+    taken = _other_takeable(saved, settings, unknown)
     unused = [each for each in taken if run["epoch"] > settings["num_epoch"] or not each.startswith("num_epoch")]
-    is_unknown_stage = "earlier_fits" not in saved and run["epoch"] > settings["num_epoch"]  # Of release 0.1.0.
+    is_unknown_stage = "earlier_fits" in unknown and run["epoch"] > settings["num_epoch"]
     if is_finished and unused and not (allows_changes or is_unknown_stage):
         raise CheckpointError(
             f"the run in {path} is finished, after {run['epoch']} epoch(s), but it is not the one that is asked for: "
@@ -107,14 +108,14 @@ def _other_code_and_data(saved: Mapping[str, Any], settings: Mapping[str, Any], 
     return found
 
 
-def _other_takeable(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
+def _other_takeable(saved: Mapping[str, Any], settings: Mapping[str, Any], unknown: Collection[str]) -> list[str]:
     def takeable(each: Mapping[str, Any]) -> dict[str, Any]:
         found = each["optimizer_params"] | {name: each.get(name) for name in _TAKEN}
         found["sync_batch_norm"] = bool(found["sync_batch_norm"])
-        if "data" in saved:
+        if "data" not in unknown:
             found["the fingerprint of the first batch"] = each["data"].get(_FIRST_BATCH)
             found["the fingerprint of eval_data"] = each["eval_data"]
-        return found
+        return {name: value for name, value in found.items() if name not in unknown}
 
     return _differences(takeable(saved), takeable(settings))
 

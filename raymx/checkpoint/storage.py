@@ -9,7 +9,8 @@ from concurrent import futures
 from typing import Any
 
 from raymx import events
-from raymx.checkpoint import format, models
+from raymx.background import in_background
+from raymx.checkpoint import models
 from raymx.checkpoint.archive import Archive, Found, Read, first_whole, storage_errors
 from raymx.checkpoint.folder import Folder
 from raymx.checkpoint.journal import Journal
@@ -19,20 +20,6 @@ from raymx.errors import CheckpointError
 from raymx.settings import Checkpoints
 
 PATIENCE_S = 10.0  # Before a wait is reported.
-
-
-def _in_background(function: Callable[[], Any]) -> "futures.Future[Any]":
-    """On a daemon thread: one of a pool would keep the process from exiting while storage stalls."""
-    future: futures.Future[Any] = futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="raymx-storage", daemon=True).start()
-    return future
 
 
 class Storage:
@@ -48,7 +35,7 @@ class Storage:
         self._is_opened = threading.Event()
         self._has_stalled = False
 
-    def open(self, read: Read = format.read) -> Found | None:
+    def open(self, read: Read) -> Found | None:
         """Locks the folder, and reads the checkpoint to resume from, if there is one."""
         return self._call(lambda: self._open(read), f"storage to open {self._shown}")
 
@@ -100,7 +87,7 @@ class Storage:
             with contextlib.suppress(CheckpointError):  # Only the last events are at stake.
                 self._call(self._close, "storage to take the last events")
         else:
-            futures.wait([_in_background(self._close)], timeout=1)
+            futures.wait([in_background(self._close, "raymx-storage")], timeout=1)
 
     def _close(self) -> None:
         self._is_opened.wait()
@@ -110,7 +97,7 @@ class Storage:
             self.archive.close()
 
     def _call(self, function: Callable[[], Any], what: str) -> Any:
-        future = _in_background(function)
+        future = in_background(function, "raymx-storage")
         self.wait(lambda timeout_s: bool(futures.wait([future], timeout_s).done), what)
         return future.result()
 

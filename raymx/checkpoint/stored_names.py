@@ -40,8 +40,8 @@ def _restore_classes(module: ModuleType) -> None:
     from raymx.mxnet_private.numpy_mode import NumpyMode
     from raymx.network import net
 
-    def with_mode(state: State) -> State:
-        return {"mode": NumpyMode()} | state
+    def with_new_fields(state: State) -> State:
+        return {"mode": NumpyMode(), "_training": None} | state
 
     def with_default_batch_norm(state: State) -> State:
         """It was False where nothing was said."""
@@ -51,7 +51,7 @@ def _restore_classes(module: ModuleType) -> None:
     for home in (net, module):
         vars(home)["Options"] = _upgrading(net.ModelOptions, with_default_batch_norm)
     for name in vars(module).keys() & {"BlockNet", "SymbolNet"}:
-        setattr(module, name, _upgrading(getattr(module, name), with_mode))
+        setattr(module, name, _upgrading(getattr(module, name), with_new_fields))
 
 
 class _StoredNames(MetaPathFinder, Loader):

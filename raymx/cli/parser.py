@@ -61,7 +61,13 @@ def _add_launch_options(command: argparse.ArgumentParser, *, needs_workers: bool
         help="the workers; a range says that the script is written for one device",
     )
     add("-s", "--num-servers", type=int, metavar="N", help="default: one on each node that has workers")
-    add("--max-restarts", type=int, default=0, metavar="N", help="restart up to N times after the script's own error")
+    add(
+        "--max-restarts",
+        type=int,
+        default=0,
+        metavar="N",
+        help="restart up to N times after the script's own error, or a death that no resumable loop covers",
+    )
     add("--cpus", type=float, default=1, metavar="N", help="for each worker (default: %(default)s)")
     add("--device", choices=["cpu", "gpu"], help="with gpu, each worker has one; a rank sees it as mx.gpu(0)")
     add("--gpus-per-rank", type=int, metavar="N", help="give each rank several GPUs; implies --device gpu")
@@ -137,7 +143,7 @@ def parser() -> argparse.ArgumentParser:
         added.set_defaults(module=module or name)
         return added
 
-    train = command("train", "train a saved symbol on a file; the same command again resumes")
+    train = command("train", "train a saved symbol on a file; the same command again resumes", "models")
     train.add_argument("model", metavar="MODEL", help="a -symbol.json file; the newest .params beside it are the start")
     train.add_argument("data", metavar="DATA", help=_DATA)
     train.add_argument("--out", required=True, metavar="DIR", help="for checkpoints, events and report.html")
@@ -160,7 +166,7 @@ def parser() -> argparse.ArgumentParser:
     train.add_argument("--local", action="store_true", help="run in this process, without Ray")
     _add_table_options(train)
 
-    predict = command("predict", "write a trained run's predictions for a file as CSV")
+    predict = command("predict", "write a trained run's predictions for a file as CSV", "models")
     predict.add_argument("run", metavar="DIR", help="a run's folder; its best checkpoint is used, or its newest")
     predict.add_argument("data", metavar="DATA", help=f"{_DATA}; a label column is ignored")
     predict.add_argument(
@@ -168,7 +174,7 @@ def parser() -> argparse.ArgumentParser:
     )
     _add_table_options(predict)
 
-    export = command("export", "write a trained network for inference, as ONNX or as MXNet's two files")
+    export = command("export", "write a trained network for inference, as ONNX or as MXNet's two files", "models")
     export.add_argument("source", metavar="SOURCE", help="a run's folder, for its best or newest; or a saved prefix")
     export.add_argument("--out", required=True, metavar="PATH", help="a .onnx file, or else a prefix")
     export.add_argument(

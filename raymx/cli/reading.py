@@ -4,20 +4,15 @@ import argparse
 import contextlib
 import os
 import re
-import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from raymx import data
-from raymx.checkpoint import models
-from raymx.checkpoint.folder import Folder
 from raymx.data.cells import read_grid
 from raymx.data.delimited import table_of
 from raymx.data.files import opened
 from raymx.data.source import Schema
 from raymx.errors import InputError
-from raymx.model import Model
 
 _LIBSVM_ROW = re.compile(
     rb"^(\xef\xbb\xbf)?[-+\d.e]+([ \t]+(\d+|qid):[-+\d.e]+)+[ \t]*(#.*)?\r?$", re.MULTILINE | re.IGNORECASE
@@ -64,11 +59,3 @@ def _in_terms_of_flags() -> Iterator[None]:
         raise InputError(
             re.sub(r"\b(fill|features|decimal)=", r"--\1 ", text).replace("  ", " ").replace(" .", ".")
         ) from None
-
-
-def load_best_or_newest(run: str) -> Model:
-    """A run's best checkpoint if it names one, else its newest."""
-    folder = Folder(run)
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *rest, **more: print(f"raymx: warning: {message}", file=sys.stderr)
-        return Model._load_checkpoint(folder, "best" if models.ranked(folder) else None, {})

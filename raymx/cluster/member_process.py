@@ -10,7 +10,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from raymx.one_device.relay import ChainServer
+from raymx.one_device.chain import ChainServer
 from raymx.protocol import COORDINATOR, Hello, Message, Peer
 from raymx.protocol.one_device import PassJob
 from raymx.runtime.jobs import Broadcasts, Handler, worker_key
@@ -49,7 +49,7 @@ class RankTask(NamedTuple):
     """What a rank is to run, and where its files are."""
 
     pickled: Pickled  # The script or the function.
-    imports_mxnet_alone: bool  # Without scikit-learn. Only a FeedForward can tell.
+    imports_mxnet_alone: bool  # Without scikit-learn, which only mx.model.FeedForward uses.
     places: Places
     may_restart: bool  # Then its host keeps a spare process ready.
 

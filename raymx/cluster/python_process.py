@@ -11,6 +11,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import psutil
+
+LAST_WORDS_S = 1.0  # The wait for output after an exit. A grandchild may hold the pipe open for good.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _START = (
@@ -56,3 +59,11 @@ def name_and_tie_to_parent(name: str) -> None:
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     prctl(_PR_SET_NAME, name.encode())
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether a signal such as SIGSTOP holds this process."""
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False

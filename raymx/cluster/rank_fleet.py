@@ -18,7 +18,7 @@ from raymx.cluster.actor import RankActor, ray_environment
 from raymx.cluster.member_process import ActorConfig, MemberSetup, RankTask
 from raymx.cluster.python_process import PythonProcess
 from raymx.cluster.ray_fleet import RayFleet
-from raymx.kvstore import role as kvstore_role
+from raymx.kvstore import ROLE_VARIABLE
 from raymx.plan.membership import Node, Role
 from raymx.settings import Store, Workers
 
@@ -62,7 +62,7 @@ class RankFleet(RayFleet):
         return settings | self._rank_variables(role)
 
     def _rank_variables(self, role: Role) -> dict[str, str]:
-        return {kvstore_role.VARIABLE: role, "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or str(self._hash_seed)}
+        return {ROLE_VARIABLE: role, "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or str(self._hash_seed)}
 
     def spawn(self, name: str, role: Role, node_id: str) -> None:
         if role == "server":
@@ -111,7 +111,7 @@ class RankFleet(RayFleet):
                 self._end_idle(before=time.monotonic())
 
 
-class ScriptFleet(RankFleet):
+class OneDeviceFleet(RankFleet):
     """The fleet of a one-device script.
 
     The script is a descendant of the launcher, and so has its environment, its folder and its terminal.

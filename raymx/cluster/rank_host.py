@@ -22,14 +22,13 @@ import psutil
 
 from raymx import protocol as m
 from raymx.cluster.member_process import ActorConfig, RankTask, join_run, open_network, with_own_environment
-from raymx.cluster.python_process import PythonProcess
+from raymx.cluster.python_process import LAST_WORDS_S, PythonProcess, is_stopped
 from raymx.script.files.workspace import Workspace
 from raymx.wire.packet import Packet, from_frames, to_frames
 from raymx.wire.sockets import SocketNetwork
 
 _MOST_LINES = 256  # That wait here. When the launcher lags, the rank's next print blocks.
 _MOST_LINE_CHARACTERS = 1 << 16
-_LAST_WORDS_S = 1.0  # A process that the rank has started may hold its pipes open for good.
 _SPARE_AFTER_S = 3.0  # From the start of a rank's process. Its own imports come first.
 _FAMILY = "RAYMX_RANK_PROCESS"  # A variable that is the same in a rank and in all that it starts.
 _PIPES = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
@@ -112,7 +111,7 @@ class RankHost:
                 self._see_off(net, workspace, rank.returncode)
 
     def _see_off(self, net: SocketNetwork, workspace: Workspace | None, code: int) -> None:
-        deadline = time.monotonic() + _LAST_WORDS_S
+        deadline = time.monotonic() + LAST_WORDS_S
         while self._open_pipes and time.monotonic() < deadline:
             deadline += self._relay(net)
         if workspace:
@@ -186,10 +185,7 @@ class RankHost:
 
     def _beat(self) -> m.Heartbeat | None:
         """A rank that is stopped counts as silent."""
-        with contextlib.suppress(psutil.Error):
-            if self._rank and psutil.Process(self._rank.pid).status() == psutil.STATUS_STOPPED:
-                return None
-        return m.Heartbeat()
+        return None if self._rank and is_stopped(self._rank.pid) else m.Heartbeat()
 
 
 def main(config: ActorConfig, task: RankTask, peer: m.Peer, cluster: dict[str, str], relays_output: bool) -> None:

@@ -43,7 +43,7 @@ class Coordinator:
         emit: Callable[[events.Event], None],
         job: Job,
         first: Snapshot,
-        gives_up: Callable[[], bool] = lambda: False,
+        gives_up: Callable[[], bool],
     ) -> None:
         """A wait for members ends in Abandoned once `gives_up()`."""
         self.membership = membership
@@ -127,7 +127,7 @@ class Coordinator:
         return self.despite_failures(once, doing)
 
     def revise(self, attempt: Attempt, work: Work) -> bool:
-        """Whether `work` is to be computed otherwise than this attempt was. If so, `gather` does that next."""
+        """If `work` needs another split than the attempt had, discards that, queues `work`, and returns True."""
         assert attempt.recipe
         slice_ranges, split, _ = attempt.recipe
         is_same = work.whole_batch == attempt.work.whole_batch and self._job.split_for(work, slice_ranges) == split
@@ -251,7 +251,7 @@ class Coordinator:
         self._is_fetching = bool(snapshot.peer_blobs)
         self._form_generation(snapshot)
         self._is_fetching = False
-        if self.recovery_log.is_wanted:  # No replay would pass the snapshot's own step.
+        if self.recovery_log.is_wanted:  # Perhaps of the restored step itself, and the replay starts after that.
             self.recovery_log.request_if_due(self._held_step, self._holders)
 
     def _form_generation(self, snapshot: Snapshot | None) -> None:
@@ -263,7 +263,7 @@ class Coordinator:
         self._answers = 0
         layout = self._job.server.layout
         count = len(generation.servers)
-        shards = overlap.count_shards(layout, count, self._job.server.optimizer_spec.split)
+        shards = overlap.count_shards(layout, count, self._job.server.optimizer_spec.sharding)
         if layout.tables:
             previous_servers = list(filter(membership.is_alive, self._previous_holders.servers))
         else:
@@ -289,7 +289,7 @@ class Coordinator:
         """A previous server that is leaving gets one too, with no share."""
         servers = generation.servers
         holders = self._holders.places
-        shards = cut_shards(self._job.server.layout, count, self._job.server.optimizer_spec.split)
+        shards = cut_shards(self._job.server.layout, count, self._job.server.optimizer_spec.sharding)
         tables = self._previous_holders.plans_for(self._holders, previous_servers, self.recovery_log.on_driver)
         for place, server in enumerate(dict.fromkeys([*servers, *previous_servers])):
             held = [shard for at, shard in enumerate(shards) if place in holders[at % len(servers)]]

@@ -35,7 +35,7 @@ class Dispatcher:
         self._membership = membership
         self._assigner = assigner
         self._lateness = Lateness()
-        self._last_cut: tuple[object, Cut] | None = None  # After all that it follows from.
+        self._last_cut: tuple[object, Cut] | None = None  # A cache: its key, and the cut.
 
     @property
     def is_busy(self) -> bool:
@@ -48,7 +48,7 @@ class Dispatcher:
         return None
 
     def forget(self, work: Work) -> None:
-        """A worker that a backup has overtaken is replaced now."""
+        """Drops this work's attempts. If a backup has won, declares the late workers failed."""
         if not (winner := self.attempts.pop(work, None)):
             return
         attempts = self._races.pop(work).attempts
@@ -70,8 +70,8 @@ class Dispatcher:
     # Training.
 
     def _recipe(self, work: Work, state: bytes, *, alone: bool) -> Recipe:
-        row_ranges = self._assigner.cut(work.rows, alone=alone)
-        return Recipe(row_ranges, self.job.split_for(work, row_ranges), state)
+        slice_ranges = self._assigner.cut(work.rows, alone=alone)
+        return Recipe(slice_ranges, self.job.split_for(work, slice_ranges), state)
 
     def train_all(self, works: Sequence[Work], step: int, state: bytes) -> None:
         """Sends out those that are not under way. In async mode each goes whole to a worker that is free."""

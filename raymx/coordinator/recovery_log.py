@@ -16,7 +16,7 @@ from raymx.state.snapshot import Snapshot
 from raymx.tables.array import LayerMerger
 from raymx.wire.packet import Packet
 
-SHARE_OF_TIME = 0.02  # Under the 3% that is promised, since freeing the last snapshot costs something too.
+SHARE_OF_TIME = 0.02  # That snapshots may take in a calm run.
 MOST_LOGGED_BYTES = 256 << 20
 LEAST_INTERVAL_S = 1.0
 
@@ -213,7 +213,7 @@ class RecoveryLog:
             self._add(request.finish())
 
     def _add(self, snapshot: Snapshot) -> None:
-        """An older one stays for as long as a single failure could take this one away."""
+        """Keeps an older snapshot too, until every blob of the new one has two copies."""
         if snapshot.peer_blobs and snapshot.step > self.latest.step:
             is_safe = self.blobs.has(snapshot.peer_blobs, copies=2)
             self._on_peers = [snapshot] if is_safe else [*self._on_peers[:1], snapshot]

@@ -61,9 +61,6 @@ class RowFeed:
         """The rows at these positions of a pass."""
         return self._take(self._order_of(data_pass)[start:stop] if self._shuffle else np.arange(start, stop), data_pass)
 
-    def load_at(self, data_pass: int, positions: np.ndarray) -> Batch:
-        return self._take(self._order_of(data_pass)[positions] if self._shuffle else positions, data_pass)
-
     def _order_of(self, data_pass: int) -> np.ndarray:
         if self._order[0] != data_pass:
             self._order = (data_pass, row_order(self.rows, self._seed, data_pass))

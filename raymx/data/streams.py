@@ -191,7 +191,7 @@ class Stream:
             self._usage.note_read(batch, (self.data_names, self.label_names))
             yield batch
 
-    def _items(self, data_pass: int) -> Iterator[Any]:
+    def _items(self) -> Iterator[Any]:
         if isinstance(self.iterable, mx.io.MXDataIter):
             return _from_the_first_row(self.iterable)
         if hasattr(self.iterable, "reset"):
@@ -201,7 +201,7 @@ class Stream:
     def _read(self, data_pass: int) -> Iterator[Batch]:
         rolls_over = getattr(self.iterable, "last_batch_handle", "") == "roll_over"  # Its `pad` counts real rows.
         with seeding.generators:
-            items = self._items(data_pass)
+            items = self._items()
         while True:
             with seeding.generators:
                 if (item := next(items, _END)) is _END:

@@ -23,13 +23,12 @@ import ray
 from raymx.cluster import environment
 from raymx.cluster.actor import NAMESPACE, here, ray_environment
 from raymx.cluster.member_process import with_own_environment
-from raymx.cluster.python_process import PythonProcess
+from raymx.cluster.python_process import LAST_WORDS_S, PythonProcess, is_stopped
 from raymx.detached.record import Spec, home
 from raymx.runtime.submitted import REPORT_S, Count, Link, Orders
 
 _STATES = ("running", "recovering", "waiting")  # Of those that its processes report, the last here counts.
 _FETCH_S = 120.0
-_LAST_WORDS_S = 1.0  # A process that the driver has started may hold its pipe open for good.
 _MOST_CHUNKS = 256  # Of output, that wait here.
 
 
@@ -87,10 +86,12 @@ class DriverHost:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 driver.wait(0 if chunks.full() else REPORT_S)
                 has_ended = True
-                reader.join(_LAST_WORDS_S if driver.returncode >= 0 else 0.05)
-            if not has_ended and _is_frozen(driver.pid):
+            if not has_ended and is_stopped(driver.pid):
                 continue  # It counts as silent.
-            output = b"".join(chunks.get() for _ in range(chunks.qsize()))
+            output = _drain(chunks)
+            if has_ended:  # The reader now has room for what is left in the pipe.
+                reader.join(LAST_WORDS_S if driver.returncode >= 0 else 0.05)
+                output += _drain(chunks)
             status = self._status() | {"driver": described}
             commands = ray.get(self._registry.hear.remote(self._name, self._attempt, output, status))
             self._count = commands.workers
@@ -154,11 +155,8 @@ def _read(pipe: IO[bytes], chunks: "queue.Queue[bytes]") -> None:
         chunks.put(chunk)
 
 
-def _is_frozen(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
-    except psutil.Error:
-        return False
+def _drain(chunks: "queue.Queue[bytes]") -> bytes:
+    return b"".join(chunks.get() for _ in range(chunks.qsize()))
 
 
 def _fetch_from(keepers: dict[str, list[str]]) -> dict[str, np.ndarray] | None:

@@ -1,7 +1,7 @@
 """The arguments of `fit` checked when built."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +9,6 @@ import mxnet as mx
 
 from raymx.errors import InputError
 from raymx.settings import check_count, check_positive, use_python_numbers
-
-
-def functions(name: str, given: Any) -> list[Callable[..., Any]]:
-    listed = [] if given is None else list(given) if isinstance(given, Iterable) and not callable(given) else [given]
-    for each in listed:
-        if not callable(each):
-            raise InputError(f"{name} takes a function or a list of functions, not {each!r}")
-    return listed
 
 
 def offered(callback: Any, name: str) -> Any:

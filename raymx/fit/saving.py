@@ -1,13 +1,15 @@
-"""When a run takes a checkpoint, and what of the driver's own state goes into it."""
+"""When a run takes a checkpoint, what of the driver's own state goes into it, and the best one's Model."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from raymx import events
-from raymx.checkpoint import writer
+from raymx.checkpoint import migrate, writer
 from raymx.checkpoint.format import Contents, array_from_json
 from raymx.checkpoint.storage import Storage
 from raymx.checkpoint.writer import Pace, Writer
@@ -18,6 +20,8 @@ from raymx.fit.job_builder import JobBuilder
 from raymx.fit.position import Position
 from raymx.fit.request import offered
 from raymx.metrics.accumulator import MetricAccumulator
+from raymx.model import Model
+from raymx.network.program import Program
 from raymx.optim.schedule import Schedule
 from raymx.runtime.stages import Stage
 from raymx.state import nesting
@@ -205,3 +209,17 @@ class Saver:
 
     def close(self) -> None:
         self._writer.close()
+
+
+def best_model(storage: Storage, last: Model, program: Program, emit: Callable[[events.Event], None]) -> Model | None:
+    """A Model like `last`, with the values of the best checkpoint. None if no epoch has had the figure yet."""
+    found = storage.read_best(partial(migrate.read, maps=bool(program.layout.tables)))
+    storage.tell_of_damage(emit)
+    if found is None:
+        return None
+    tensors = program.layout.tensors
+    if [tuple(each["value"]["shape"]) for each in found.manifest["tensors"]] != [each.shape for each in tensors]:
+        assert storage.archive
+        return Model._load_checkpoint(storage.archive.folder, "best", {})  # A callback has changed the layers since.
+    own = copy.deepcopy(last) if program.is_gluon else last  # A Block holds its values itself.
+    return own._with_values(program, map(found.snapshot.value, range(len(tensors))), last.schema)

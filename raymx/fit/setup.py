@@ -57,7 +57,7 @@ def make_job(
     clip, monitor = (request.clip_global_norm, request.monitor_options) if request else (None, None)
     server = ServerJob(program.layout, optimizer_spec, store.compression, clip is not None)
     worker = WorkerJob(
-        program, device_of(workers), optimizer_spec.split, store.compression, store.mode == "async", meter, monitor
+        program, device_of(workers), optimizer_spec.sharding, store.compression, store.mode == "async", meter, monitor
     )
     return Job(server, worker, seed, clip, lambda work, row_ranges: Split.whole())
 

@@ -20,14 +20,13 @@ from raymx.data.source import Schema, classes_of
 from raymx.data.streams import Stream
 from raymx.errors import ClusterError, InputError, cause_of
 from raymx.fit import setup
-from raymx.fit.best import best_model
 from raymx.fit.evaluation import Evaluation
 from raymx.fit.job_builder import JobBuilder, resumed_state
 from raymx.fit.live_model import LiveModel
 from raymx.fit.loop import Loop
 from raymx.fit.position import Batches, Position, StreamBatches, open_batches
 from raymx.fit.request import FitRequest, offered
-from raymx.fit.saving import DriverState, Saver
+from raymx.fit.saving import DriverState, Saver, best_model
 from raymx.fit.trainer_state import TrainerState
 from raymx.metrics.accumulator import MetricAccumulator
 from raymx.model import Model
@@ -407,7 +406,7 @@ class Training:
             is_async=trainer_state.store.mode == "async",
             is_gluon=self.program.is_gluon,
         )
-        self._see_through(loop, coordinator, saver)
+        self._train_to_the_end(loop, coordinator, saver)
 
     def _shown_settings(self) -> dict[str, Any]:
         state = self._state
@@ -423,7 +422,7 @@ class Training:
     def _contents(self) -> format.Contents:
         return setup.contents_of(self._state.model, self.program, self.feed.schema)
 
-    def _see_through(self, loop: Loop, coordinator: Coordinator, saver: Saver | None) -> None:
+    def _train_to_the_end(self, loop: Loop, coordinator: Coordinator, saver: Saver | None) -> None:
         """However the loop ends, the Trainer is left with the last good weights."""
         emit = self._state.event_bus.emit
         try:

@@ -63,14 +63,11 @@ def forget_first_value_action(parameter: Any) -> None:
 
 @patches.once
 def _hook_initialisation() -> None:
-    initialise = mx.gluon.Parameter._init_impl
-
-    def hooked(parameter: Any, *arguments: Any) -> None:
-        initialise(parameter, *arguments)
+    def act(parameter: Any) -> None:
         if action := _first_value_actions.pop(parameter, None):
             action(parameter)
 
-    patches.replace(mx.gluon.Parameter, "_init_impl", hooked)
+    patches.after(mx.gluon.Parameter, "_init_impl", act)
 
 
 def is_statistic(parameter: Any) -> bool:

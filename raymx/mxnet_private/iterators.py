@@ -35,20 +35,16 @@ def _track_orders() -> None:
 def track_positions() -> None:
     """From now on, NDArrayIters note their order, and C++ iterators their passes and batches."""
     _track_orders()
-    reset = mx.io.MXDataIter.reset
-    fetch = mx.io.MXDataIter.next
 
-    def noting_reset(iterator: Any) -> None:
-        reset(iterator)
+    def note_reset(iterator: Any) -> None:
         setattr(iterator, _POSITION, (*position_of(iterator), 0))
 
-    def noting_next(iterator: Any) -> Any:
+    def note_fetch(iterator: Any) -> None:
         *earlier, fetches = position_of(iterator)
         setattr(iterator, _POSITION, (*earlier, fetches + 1))
-        return fetch(iterator)
 
-    patches.replace(mx.io.MXDataIter, "reset", noting_reset)
-    patches.replace(mx.io.MXDataIter, "next", noting_next)
+    patches.after(mx.io.MXDataIter, "reset", note_reset)
+    patches.before(mx.io.MXDataIter, "next", note_fetch)
 
 
 def order_of(iterator: Any) -> np.ndarray:

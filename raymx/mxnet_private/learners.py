@@ -66,45 +66,25 @@ def has_optimizer(owner: Any) -> bool:
 
 def on_new_learner(note: Callable[[Any], None]) -> None:
     """`note` gets each Trainer, and each Module once it has an optimizer."""
-
-    def after(plain: Method, owner: Any, *arguments: Any, **options: Any) -> None:
-        plain(owner, *arguments, **options)
-        note(owner)
-
-    patches.wrap(mx.gluon.Trainer, "__init__", after)
-    patches.wrap(mx.mod.Module, "init_optimizer", after)
+    patches.after(mx.gluon.Trainer, "__init__", note)
+    patches.after(mx.mod.Module, "init_optimizer", note)
 
 
 def after_steps(note: Callable[[Any], None]) -> None:
     """`note` gets each Trainer that has made a step, and each Module that has made an update."""
-
-    def after(plain: Method, owner: Any, *arguments: Any, **options: Any) -> None:
-        plain(owner, *arguments, **options)
-        note(owner)
-
-    patches.wrap(mx.gluon.Trainer, "step", after)
-    patches.wrap(mx.gluon.Trainer, "update", after)
-    patches.wrap(mx.mod.Module, "update", after)
+    patches.after(mx.gluon.Trainer, "step", note)
+    patches.after(mx.gluon.Trainer, "update", note)
+    patches.after(mx.mod.Module, "update", note)
 
 
 def before_keys_are_made(note: Callable[[], None]) -> None:
     """`note` hears when a Trainer is about to give its parameters to its store, which it does in its first step."""
-
-    def before(plain: Method, trainer: Any) -> None:
-        note()
-        plain(trainer)
-
-    patches.wrap(mx.gluon.Trainer, "_init_params", before)
+    patches.before(mx.gluon.Trainer, "_init_params", lambda trainer: note())
 
 
 def on_local_update(note: Callable[[], None]) -> None:
     """`note` hears whenever an optimizer changes weights in this process."""
-
-    def before(plain: Method, *arguments: Any, **options: Any) -> None:
-        note()
-        plain(*arguments, **options)
-
-    patches.wrap(mx.optimizer.Updater, "__call__", before)
+    patches.before(mx.optimizer.Updater, "__call__", lambda *arguments: note())
 
 
 def around_updates(update: Callable[[Callable[[], None], Any, Any, Any], None]) -> None:

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import mxnet as mx
@@ -38,27 +39,26 @@ if "MXNET_ENGINE_TYPE" in os.environ:  # As in our actors. The engine then annou
         mx.nd.waitall()
 
 
-def _before_call(name: str, note: Callable[..., None]) -> None:
-    plain = getattr(LIBRARY, name)
-
-    def call(*arguments: Any) -> Any:
-        note(*arguments)
-        return plain(*arguments)
-
-    patches.replace(LIBRARY, name, call)
-
-
 def before_seeding(note: Callable[[int], None]) -> None:
     for name in ("MXRandomSeed", "MXRandomSeedContext"):
-        _before_call(name, lambda seed, *rest: note(seed.value % (1 << 32)))
+        patches.before(LIBRARY, name, lambda seed, *rest: note(seed.value % (1 << 32)))
+
+
+def before_backward_passes(note: Callable[[], None]) -> None:
+    for name in ("MXAutogradBackwardEx", "MXExecutorBackwardEx"):
+        patches.before(LIBRARY, name, lambda *arguments: note())
 
 
 def before_file_access(note: Callable[[str, bool], None]) -> None:
     """`note(path, is_written)` hears of each file that MXNet is about to open in C++."""
+
+    def note_path(place: int, is_written: bool, *arguments: Any) -> None:
+        note(os.fsdecode(arguments[place].value), is_written)
+
     places = {"MXNDArrayLoad": 0, "MXSymbolCreateFromFile": 0, "MXRecordIOReaderCreate": 0, "MXLoadLib": 0}
     written = {"MXNDArraySave": 0, "MXSymbolSaveToFile": 1, "MXRecordIOWriterCreate": 0}
     for name, place in (places | written).items():
-        _before_call(name, lambda *given, at=place, writes=name in written: note(os.fsdecode(given[at].value), writes))
+        patches.before(LIBRARY, name, partial(note_path, place, name in written))
 
     def note_iterator(kind: Any, count: Any, keys: Any, values: Any, made: Any) -> None:
         for key, value in zip(keys, values):
@@ -70,7 +70,7 @@ def before_file_access(note: Callable[[str, bool], None]) -> None:
             for path in value.split(b";") if is_path and value else ():
                 note(os.fsdecode(path), False)
 
-    _before_call("MXDataIterCreateIter", note_iterator)
+    patches.before(LIBRARY, "MXDataIterCreateIter", note_iterator)
     read_image = mx.nd._internal._cvimread
 
     def noting_read_image(filename: Any, *arguments: Any, **options: Any) -> Any:

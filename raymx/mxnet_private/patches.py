@@ -39,6 +39,26 @@ def wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     replace(owner, name, hooked)
 
 
+def before(owner: Any, name: str, note: Callable[..., Any]) -> None:
+    """Calls `note` before each call of a function or a method, with its positional arguments."""
+
+    def hook(plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        note(*arguments)
+        return plain(*arguments, **options)
+
+    wrap(owner, name, hook)
+
+
+def after(owner: type, name: str, note: Callable[[Any], Any]) -> None:
+    """Calls `note(self)` after each call of a method that returns nothing."""
+
+    def hook(plain: Callable[..., None], instance: Any, *arguments: Any, **options: Any) -> None:
+        plain(instance, *arguments, **options)
+        note(instance)
+
+    wrap(owner, name, hook)
+
+
 def once(install: Callable[[], None]) -> Callable[[], None]:
     """For a function that installs patches: a second call does nothing, unless they have been undone."""
 

@@ -17,6 +17,7 @@ import numpy as np
 from raymx.errors import InputError
 from raymx.mxnet_private import arrays, pickling
 from raymx.mxnet_private.library import IS_THREADED
+from raymx.network.operators import setting
 
 if TYPE_CHECKING:
     from raymx.network.channels import Channels
@@ -43,21 +44,17 @@ class Settings(NamedTuple):
 
 def attributes_for(op: str, attrs: Mapping[str, Any], token: str) -> dict[str, str]:
     """Those of the CustomOp that replaces this operator. `token` is what `expect` knows it by."""
-    if is_set(attrs, "output_mean_var"):
+    if setting(attrs, "output_mean_var"):
         raise InputError("a BatchNorm with output_mean_var=True cannot be synchronised. Leave that option out.")
     _register()
     settings = Settings(
         axis=int(attrs.get("axis", 1)),
         eps=float(attrs.get("eps", 1e-3)),
         momentum=float(attrs.get("momentum", 0.9)),
-        fix_gamma=is_set(attrs, "fix_gamma", True),
+        fix_gamma=bool(setting(attrs, "fix_gamma", True)),
         has_relu=op.endswith("WithReLU"),
     )
     return {"op_type": OP_TYPE, "settings": json.dumps(settings), "token": token}
-
-
-def is_set(attrs: Mapping[str, Any], name: str, default: bool = False) -> bool:
-    return str(attrs.get(name, default)) in ("True", "true", "1")
 
 
 def alone(way: str, vector: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from raymx.mxnet_private.library import IS_THREADED
 from raymx.network import batch_norm, interception
 from raymx.network.batch_norm import Participant, this_thread
 from raymx.network.graph import Graph, attribute
+from raymx.network.operators import setting
 
 # Under the threaded engine, a CustomOp that is given an array in one of oneDNN's layouts reads a copy that MXNet has
 # already freed. This operator puts the data in order before it, and its backward pass does so for the gradient.
@@ -64,7 +65,7 @@ def _install() -> None:
 
 
 def _is_replaced(op: str, attrs: Mapping[str, Any], ops: Collection[str]) -> bool:
-    return op in ops and not batch_norm.is_set(attrs, "use_global_stats")
+    return op in ops and not setting(attrs, "use_global_stats")
 
 
 def _synchronised(symbol: Any, ops: Collection[str]) -> Any:

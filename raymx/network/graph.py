@@ -7,7 +7,7 @@ from typing import Any
 
 import mxnet as mx
 
-from raymx.network.operators import BATCH_NORMS, LOSSES, OWN_LOSSES
+from raymx.network.operators import BATCH_NORMS, LOSSES, OWN_LOSSES, setting
 
 Rewrite = Callable[[str, dict[str, Any]], str]
 SYNC_BATCH_NORM = "_contrib_SyncBatchNorm"
@@ -67,7 +67,7 @@ def attribute(node: Node, name: str, default: str = "") -> str:
 
 
 def flag(node: Node, name: str) -> bool:
-    return attribute(node, name) in ("True", "true", "1")
+    return bool(setting(node.get("attrs", {}), name))
 
 
 def scale_name(head: int) -> str:

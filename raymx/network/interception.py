@@ -11,6 +11,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -71,52 +72,36 @@ _thread = _ThreadState()
 
 
 @contextlib.contextmanager
-def rewritten(rewrite: Rewrite | None) -> Iterator[None]:
+def _on_this_thread(name: str, value: Any) -> Iterator[None]:
+    if value:
+        install()
+    before = getattr(_thread, name)
+    setattr(_thread, name, value)
+    try:
+        yield
+    finally:
+        setattr(_thread, name, before)
+
+
+def rewritten(rewrite: Rewrite | None) -> AbstractContextManager[None]:
     """Applies `rewrite` to the operators that this thread calls, and to the graphs that it hybridizes."""
-    if rewrite:
-        install()
-    before = _thread.rewrite
-    _thread.rewrite = rewrite
-    try:
-        yield
-    finally:
-        _thread.rewrite = before
+    return _on_this_thread("rewrite", rewrite)
 
 
-@contextlib.contextmanager
-def substituting(substitute: Substitute | None) -> Iterator[None]:
+def substituting(substitute: Substitute | None) -> AbstractContextManager[None]:
     """Applies `substitute` to the operators that this thread calls outside a hybridized graph."""
-    if substitute:
-        install()
-    before = _thread.substitute
-    _thread.substitute = substitute
-    try:
-        yield
-    finally:
-        _thread.substitute = before
+    return _on_this_thread("substitute", substitute)
 
 
-@contextlib.contextmanager
-def invoking(invoke: Callable[..., Any] | None) -> Iterator[None]:
+def invoking(invoke: Callable[..., Any] | None) -> AbstractContextManager[None]:
     """Hands the operators that this thread calls to `invoke`, in place of MXNet."""
     install()
-    before = _thread.invoke
-    _thread.invoke = invoke
-    try:
-        yield
-    finally:
-        _thread.invoke = before
+    return _on_this_thread("invoke", invoke)
 
 
-@contextlib.contextmanager
-def unhybridized() -> Iterator[None]:
+def unhybridized() -> AbstractContextManager[None]:
     """Runs hybridized Blocks operator by operator, so that autograd sees which of their outputs follows from which."""
-    install()
-    _thread.is_unhybridized = True
-    try:
-        yield
-    finally:
-        _thread.is_unhybridized = False
+    return _on_this_thread("is_unhybridized", True)
 
 
 @contextlib.contextmanager

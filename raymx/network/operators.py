@@ -77,7 +77,7 @@ def setting(attrs: Attrs, name: str, default: Any = None) -> Any:
         return default
     try:
         # A Symbol's file may have "true", or Python 2's "(1L, 1L)".
-        return ast.literal_eval(re.sub(r"(?<=\d)L\b", "", text).capitalize())
+        return ast.literal_eval(re.sub(r"(?<=\d)L\b", "", str(text)).capitalize())
     except (ValueError, SyntaxError):
         return text
 

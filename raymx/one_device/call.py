@@ -21,7 +21,7 @@ from raymx.wire.packet import to_frames
 class Call:
     """One call that is cut over the workers.
 
-    It keeps all that its forward pass followed from, so workers that lack its tape can compute that again.
+    It keeps its inputs, its seed and any overwritten weights, so workers that lack its tape can compute that again.
     """
 
     def __init__(

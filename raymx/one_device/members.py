@@ -8,7 +8,7 @@ from raymx import protocol as m
 from raymx.coordinator.assigner import SliceAssigner
 from raymx.errors import RaymxError
 from raymx.one_device.buffers import in_messages, piece_in
-from raymx.one_device.relay import Summands
+from raymx.one_device.chain import Summands
 from raymx.one_device.weights import SharedWeights
 from raymx.plan.membership import patience_s
 from raymx.protocol import one_device as p

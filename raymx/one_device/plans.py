@@ -67,7 +67,7 @@ class TooSmall(Stay):
 
     reason: str = "is too small to pay for being cut"
     may_cut_layers: bool = False
-    gain: float = 1.0  # See `costs.gain`.
+    gain: float = 1.0  # What the function `gain` has estimated.
 
 
 NO_WEIGHTS = Stay("", may_cut_layers=False)  # As a loss or a transform, which does little to each value.

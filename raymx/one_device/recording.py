@@ -131,7 +131,7 @@ class Sweep:
             is_written = gluon_parameters.take_freshness(weight.array)
             if key in sparse:
                 _write_rows(weight.array.grad, sparse[key], adds=is_written or weight.accumulates)
-            elif key in self._idle and key not in self._used:  # Autograd takes it for written.
+            elif key in self._idle and key not in self._used:  # Autograd marks it fresh, though no pass has used it.
                 is_written = not self._idle[key][1] and bool(weight.array.grad.asnumpy().any())
             gluon_parameters.set_freshness(weight.array, was_fresh or is_written or key in sparse)
 

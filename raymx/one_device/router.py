@@ -103,7 +103,7 @@ class Router:
             return plan
         if len(plan.row_ranges) == 1 and self.members.membership.settings.device == "cpu":
             return Stay("has only one slice to run in", may_cut_layers=False)
-        if mx.autograd.is_recording() and may_be_asked_for(sys._getframe()):
+        if mx.autograd.is_recording() and may_create_graph(sys._getframe()):
             return Stay("may need a second derivative: the code that calls it names create_graph", may_cut_layers=False)
         return plan
 
@@ -174,7 +174,8 @@ def problem_of_arrays(inputs: Sequence[Any], weights: Mapping[str, Weight]) -> S
     return None
 
 
-def may_be_asked_for(frame: FrameType | None) -> bool:
+def may_create_graph(frame: FrameType | None) -> bool:
+    """Whether the callers' code names `create_graph`, and so may ask for second derivatives."""
     while frame:
         code = frame.f_code
         if code not in _known:

@@ -86,6 +86,8 @@ class PassWorker:
             if waiting := self._waiting:
                 self._waiting = None
                 self._begin(waiting)
+        elif not isinstance(message, p.Forward | p.Backward):
+            raise TypeError(f"a worker has no handler for {message}")
         elif self._versions.get(message.weights) == message.version or self._home == m.COORDINATOR:
             self._begin(packet)
         else:

@@ -44,7 +44,7 @@ class MxUpdater:
         self.spec = spec
         self._optimizer = copy.deepcopy(spec.optimizer)
         self._updater = mx.optimizer.get_updater(self._optimizer)
-        self._may_draw = spec.split == "never" and type(self._optimizer).__name__ not in _DETERMINISTIC
+        self._may_draw = spec.sharding == "never" and type(self._optimizer).__name__ not in _DETERMINISTIC
 
     def apply(self, updates: Sequence[KeyUpdate], learning_rate: float, scale: float) -> None:
         if not updates:
@@ -82,7 +82,7 @@ class MxUpdater:
         held = self._updater.states
         states = {index: nesting.flatten(held[index]) for index in indices if index in held}
         is_a_scripts = not self.spec.lr_mults  # Its tensors are whole, but on any servers.
-        if self.spec.split == "never" or (is_a_scripts and self.spec.fused is None):
+        if self.spec.sharding == "never" or (is_a_scripts and self.spec.fused is None):
             fresh = vars(self.spec.optimizer)
             changed = {
                 name: value

@@ -5,6 +5,7 @@ import copy
 import inspect
 import io
 import math
+import re
 import threading
 from collections.abc import Collection, Mapping
 from numbers import Real
@@ -30,6 +31,26 @@ _BY_NORM = {"LAMB"}  # Of those, the ones that scale a step by the whole tensor'
 _NOT_SETTINGS = {"idx2name", "sym_info", "param_dict", "num_update", "aggregate_num", "allow_np_array"}
 _NOT_CHANGEABLE = _NOT_SETTINGS | {"lr", "rescale_grad", *learners.OPTIMIZER_COUNTS}
 _SCHEDULER = "lr_scheduler"
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+def _with_fields(thing: Any, above: tuple[int, ...]) -> str:
+    fields = _lasting_repr(vars(thing), (*above, id(thing))) if hasattr(thing, "__dict__") else ""
+    return f"{type(thing).__name__}({fields})"
+
+
+def _lasting_repr(value: Any, above: tuple[int, ...]) -> str:
+    """Like `repr`, but the same in every process: an object shows its fields in place of its address."""
+    if not _ADDRESS.search(text := repr(value)):
+        return text
+    if id(value) in above:
+        return "..."
+    within = (*above, id(value))
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_lasting_repr(each, within)}" for key, each in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(_lasting_repr(each, within) for each in value) + "]"
+    return _with_fields(value, above) if getattr(value, "__dict__", None) else _ADDRESS.sub("", text)
 
 
 def _is_mxnets(optimizer: Any) -> bool:
@@ -60,7 +81,7 @@ def fused_optimizer(optimizer: Any) -> FusedOptimizer | None:
     return None
 
 
-def split_of(optimizer: Any) -> Sharding:
+def sharding_of(optimizer: Any) -> Sharding:
     if fused_optimizer(optimizer):
         return "anywhere"
     if _is_mxnets(optimizer) and type(optimizer).__name__ in _PER_TENSOR:
@@ -210,7 +231,7 @@ class Schedule:
         """The optimizer's settings as JSON, for a resume to compare."""
         fields = {name: value for name, value in vars(self.optimizer).items() if name[0] != "_"}
         if scheduler := fields.pop("lr_scheduler", None):
-            fields["lr_scheduler"] = f"{type(scheduler).__name__}({getattr(scheduler, '__dict__', '')})"
+            fields["lr_scheduler"] = _with_fields(scheduler, ())
         fields["learning_rate"] = fields.pop("lr")
         forms = {
             name: nesting.flatten(python_number(value))[0]
@@ -229,13 +250,13 @@ class Schedule:
         optimizer.lr_scheduler = None
         optimizer.sym_info = ()
         optimizer.param_dict = {}
-        rule = fused_optimizer(optimizer)
-        fused = rule is not None and all(
+        fused = fused_optimizer(optimizer)
+        is_all_fused = fused is not None and all(
             tensor.kind != "sparse" and (tensor.kind != "dense" or tensor.dtype == program.layout.gradient_dtype)
             for tensor in tensors
         )
         wds = tuple(optimizer.wd * mult for mult in wd_mults)
-        split = split_of(optimizer)
+        sharding = sharding_of(optimizer)
         lazy = is_lazy(optimizer)
         with program.mode.active():
             rows = {
@@ -243,9 +264,8 @@ class Schedule:
                 for key in program.layout.tables
                 if tensors[key].kind == "sparse"
             }
-        return OptimizerSpec(
-            rule, None if fused else optimizer, split, lazy, lr_mults, wds, optimizer.begin_num_update, seed, rows
-        )
+        unfused = None if is_all_fused else optimizer
+        return OptimizerSpec(fused, unfused, sharding, lazy, lr_mults, wds, optimizer.begin_num_update, seed, rows)
 
     def _for(self, program: Program) -> Any:
         """A copy of the optimizer, set up as Module or gluon.Trainer would."""

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from raymx.plan.layout import Sharding
 
 IDLE, ADD_CHANGE, SGD, SGD_MOMENTUM, NAG, ADAM, ADAGRAD, RMSPROP, REPLACE = range(9)
-STATES = {SGD: 0, SGD_MOMENTUM: 1, NAG: 1, ADAM: 2, ADAGRAD: 1, RMSPROP: 1}
+# How many arrays of state each kernel has: two at most, in MXNet's order. They begin as zeros.
+STATES = {IDLE: 0, REPLACE: 0, SGD: 0, SGD_MOMENTUM: 1, NAG: 1, ADAM: 2, ADAGRAD: 1, RMSPROP: 1}
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class OptimizerSpec:
 
     fused: FusedOptimizer | None
     optimizer: Any  # MXNet's, for the tensors that no kernel covers; None if there are none.
-    split: Sharding
+    sharding: Sharding
     lazy: bool  # Whether a row-sparse gradient changes its own rows only.
     lr_mults: tuple[float, ...]  # By key.
     wds: tuple[float, ...]
@@ -61,4 +62,4 @@ class KeyUpdate(NamedTuple):
     gradient: Any  # An array, or Rows.
     weight: Any
     number: int  # Of this update, from 1.
-    rates: tuple[float, float] | None  # lr_mult and wd, where they are not the optimizer's own.
+    rates: tuple[float, float] | None  # lr_mult and wd, as a script's ranks have set them. None under Trainer.

@@ -37,7 +37,7 @@ class ShardUpdater:
         tensors = [layout.tensors[key] for key in self._keys]
         codes = [ADD_CHANGE if each.kind == "aux" else self._fused.code for each in tensors]
         self._codes = np.array([code if each.dtype == dtype else IDLE for code, each in zip(codes, tensors)], np.int64)
-        self._states = np.zeros((STATES.get(self._fused.code, 0), shard.dense_size), dtype)
+        self._states = np.zeros((STATES[self._fused.code], shard.dense_size), dtype)
         self._unfused = [place for place, code in enumerate(self._codes) if code == IDLE]
         self._other: Any = None
         if shard.sparse or any(tensors[place].kind == "dense" for place in self._unfused):

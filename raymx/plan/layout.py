@@ -107,10 +107,10 @@ class Shard:
         self.dense_size = max(0, min(stop, layout.dense_size) - self.span.start)
 
 
-def cut_shards(layout: Layout, count: int, split: Sharding) -> list[Shard]:
+def cut_shards(layout: Layout, count: int, sharding: Sharding) -> list[Shard]:
     """Even shards, as far as the optimizer lets tensors be cut and parted."""
     pieces: list[list[Piece]] = [[] for _ in range(count)]
-    owners = 1 if split == "never" else count
+    owners = 1 if sharding == "never" else count
     moving = layout.keys("dense", "aux")
     quota = sum(layout.tensors[key].size for key in moving) / owners
     done = 0
@@ -119,7 +119,7 @@ def cut_shards(layout: Layout, count: int, split: Sharding) -> list[Shard]:
         start = 0
         while start < tensor.size:
             stop = tensor.size
-            cut = split == "anywhere" and tensor.dtype == layout.gradient_dtype
+            cut = sharding == "anywhere" and tensor.dtype == layout.gradient_dtype
             owner = min(owners - 1, int((done + (0 if cut else stop / 2)) / quota))
             if cut and owner < owners - 1:
                 stop = min(stop, start + BLOCK * max(1, math.ceil(((owner + 1) * quota - done) / BLOCK)))

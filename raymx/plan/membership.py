@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+_MOST_REPLACEMENTS = 3  # Of one member, that may die on the same work. Then the run gives up.
+_MOST_GENERATIONS = 32  # That deaths may end while the run gets no further.
 Role = Literal["worker", "server"]
 RESIZED = "the run was resized"
 SLOWEST_START_S = 60.0
@@ -211,7 +213,8 @@ def is_hopeless(deaths: Sequence[Death]) -> bool:
 
     Any number of members may die together by bad luck; not so their replacements, again and again.
     """
-    return any(death.predecessors >= 3 for death in deaths) or len({death.generation for death in deaths}) >= 32
+    generations = {death.generation for death in deaths}
+    return any(death.predecessors >= _MOST_REPLACEMENTS for death in deaths) or len(generations) >= _MOST_GENERATIONS
 
 
 def choose_holders(nodes: Sequence[str], replicas: int) -> list[list[int]]:

@@ -23,10 +23,10 @@ def pays(layout: Layout, servers: int) -> bool:
     return servers > 1 and layout.gradient_size >= 2 * LEAST_SHARD_VALUES
 
 
-def count_shards(layout: Layout, servers: int, split: Sharding) -> int:
+def count_shards(layout: Layout, servers: int, sharding: Sharding) -> int:
     """Server i owns shards i, i + servers and so on, so that every link has work from each part of a pass."""
     is_uniform = all(layout.tensors[key].dtype == layout.gradient_dtype for key in layout.keys("dense"))
-    if servers == 1 or split != "anywhere" or not is_uniform:
+    if servers == 1 or sharding != "anywhere" or not is_uniform:
         return servers
     return servers * max(1, min(_MOST_SHARDS, layout.gradient_size // LEAST_SHARD_VALUES) // servers)
 

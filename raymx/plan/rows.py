@@ -14,10 +14,8 @@ def derive_seed(seed: int, *purpose: object) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-def row_order(rows: int, seed: int | None, epoch: int) -> np.ndarray:
-    """The order of one pass over the data; without a seed, the order as given."""
-    if seed is None:
-        return np.arange(rows)
+def row_order(rows: int, seed: int, epoch: int) -> np.ndarray:
+    """The order of one pass over the data."""
     # RandomState's stream is frozen, so a run resumed under another NumPy has the same order.
     return np.random.RandomState(derive_seed(seed, "order", epoch)).permutation(rows)
 

@@ -43,7 +43,10 @@ class KeptBlobs(Message, frozen=True):
 
 
 class FetchBlobs(Message, frozen=True):
-    """Server or coordinator to server: send these parts of your blobs. If one is gone, nobody waits for the answer."""
+    """Server or coordinator to server: send these parts of your blobs.
+
+    If a blob has been dropped, the request is obsolete and gets no answer.
+    """
 
     ticket: int
     extents: list[Extent]

@@ -2,7 +2,8 @@
 
 import msgspec
 
-COORDINATOR = "coordinator"  # The driver's name on the wire, whether it is a Trainer or the launcher.
+# The name on the wire of whoever has started a member: a Trainer, the launcher, or a one-device script.
+COORDINATOR = "coordinator"
 RANK_SUFFIX = ".rank"  # A rank's process is named after the worker that hosts it.
 
 

@@ -22,6 +22,7 @@ class RankOptions(msgspec.Struct, frozen=True, array_like=True):
     seed: int = 0  # The same for all of a run's restarts and resumes.
     fits_are_resumable: bool = False
     are_independent: bool = False  # The ranks may each train a model of their own.
+    knows_of_ranks: bool = True  # The script's code names a dist store, Horovod, or its rank.
     has_checkpoint: bool = False  # Then Ctrl-C is the launcher's to handle.
     allows_changes: bool = False  # What the loops have not changed stays as the set-up makes it.
     gpus: int = 0  # Of each rank.

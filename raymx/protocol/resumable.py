@@ -36,7 +36,7 @@ class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
     left_out: list[str]  # The variables that belong to the process, such as connections.
     entry_set_clocks: dict[str, int] = {}
     set_clocks: dict[str, int] = {}
-    seeds: tuple[int, int] | None = None  # For `random` and MXNet. In format 3 they are NumPy's.
+    seeds: tuple[int, int] | None = None  # For `random` and MXNet.
     beginnings: dict[str, list[int]] = {}  # For each open loop, by name: a range, or the numbers of its first item.
     logs: dict[str, int] = {}  # Their sizes, by name.
     inputs: dict[str, str] = {}  # The digests of its modules, and of the files that its set-up has read.

@@ -97,7 +97,7 @@ class Contribute(Request, frozen=True):
 
 
 class Stalled(Message, frozen=True):
-    """Worker to server: this slice of `total` contributes no more, unless it gets more answers than it has had."""
+    """Worker to server: this slice is finished or blocked, and sends nothing until it gets a further answer."""
 
     attempt: int
     member: int

@@ -56,7 +56,7 @@ class WorkerJob:
 
     program: "Program"
     device: "Device"
-    split: layout.Sharding
+    sharding: layout.Sharding
     compression: Any
     is_async: bool
     meter: "Meter | None"  # None in a job that does not train.

@@ -119,7 +119,7 @@ class Membership:
         self.shortfall = shortfall
 
     def note_progress(self) -> None:
-        """Deaths before this were bad luck."""
+        """Resets the count of deaths that leads to giving up."""
         if self._deaths or self._cut_links:
             self._deaths = []
             self._cut_links = {}

@@ -1,6 +1,6 @@
 """The states of a run's recovery, and the rule that picks the next.
 
-A Trainer's Coordinator and a script's ScriptRun each have one action for each state.
+A Trainer's Coordinator has an action for each state. ScriptRun never regroups or replays, since ranks start anew.
 """
 
 from enum import Enum, auto
@@ -34,7 +34,7 @@ class Facts(NamedTuple):
 
 def next_state(state: State, facts: Facts) -> State:
     """Called when the action of `state` has finished, or a failure has cut it short."""
-    is_preparing = state in (State.SNAPSHOTTING, State.WAITING)  # For a new generation, which must now follow.
+    is_preparing = state in (State.SNAPSHOTTING, State.WAITING)  # Both always lead to a new generation.
     if facts.is_intact and not is_preparing:
         if facts.is_behind:
             return State.REPLAYING

@@ -21,13 +21,22 @@ class Collectives:
         """`noun` is "rank" or "slice"."""
         self._send = send
         self._noun = noun
+        self._attempt = 0  # The newest that a message has named. Those of older ones are dropped.
         self._open: dict[str, dict[int, Packet]] = defaultdict(dict)  # By key and member.
         self._exited: set[int] = set()
         self._answers: Counter[int] = Counter()  # By member.
         self._stalled: dict[int, int] = {}  # By member, the answers that it had when it said so.
 
     def handle(self, packet: Packet) -> None:
-        match message := packet.message:
+        message = packet.message
+        attempt = self._attempt if isinstance(message, m.Stopped) else message.attempt
+        if attempt < self._attempt:
+            return
+        if attempt > self._attempt:
+            self._attempt = attempt
+            for each in (self._open, self._exited, self._answers, self._stalled):
+                each.clear()
+        match message:
             case m.Contribute():
                 self._on_contribute(packet)
             case m.Stopped():

@@ -52,21 +52,17 @@ class Server:
         self._specs: dict[int, m.GroupSpec] = {}  # Of a script's groups.
         self._stores: dict[int, StoreSettings] = defaultdict(StoreSettings)
         self._early: list[Packet] = []  # Of a generation or a group whose Serve has not reached us yet.
-        self._attempt = 0  # The latest that has had a collective operation. Those before it are over.
-        self._collectives = self._new_collectives()
+        self._collectives = Collectives(net.send, "slice" if self._job else "rank")
         self._tables: TableServer | None = None
         if self._job:
             optimizer_spec = self._job.optimizer_spec
             if self._job.layout.tables:
                 self._tables = TableServer(net, self._job.layout, optimizer_spec, clips=self._job.clips)
-            codec = WireCodec(self._job.layout, optimizer_spec.split, self._job.compression)
+            codec = WireCodec(self._job.layout, optimizer_spec.sharding, self._job.compression)
             self._groups[0] = Group(codec, optimizer_spec)
             warm_up(self._job.layout.gradient_dtype, needs_mxnet=optimizer_spec.optimizer is not None)
         else:
             warm_up("float32", needs_mxnet=False)
-
-    def _new_collectives(self) -> Collectives:
-        return Collectives(self._net.send, "slice" if self._job else "rank")
 
     def handle(self, packet: Packet) -> None:
         message = packet.message
@@ -81,13 +77,7 @@ class Server:
                 on_table(self._tables, message, packet)
             elif message.generation > self.generation:
                 self._early.append(packet)
-        elif isinstance(message, m.Contribute | m.Stalled):
-            if message.attempt > self._attempt:
-                self._attempt = message.attempt
-                self._collectives = self._new_collectives()
-            if message.attempt == self._attempt:
-                self._collectives.handle(packet)
-        elif isinstance(message, m.Stopped):
+        elif isinstance(message, m.Contribute | m.Stalled | m.Stopped):
             self._collectives.handle(packet)
         elif isinstance(message, m.Serve):
             self._serve(message, packet)
@@ -227,4 +217,6 @@ class Server:
                 self._stores[request.store].install(request.version, pickled.open(), rank)
             case m.Command():
                 self._stores[request.store].command(request.head, request.body)
+            case _:
+                raise TypeError(f"a server has no handler for {request}")
         return ()

@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 import textwrap
+import traceback
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -68,7 +69,7 @@ def of_code(things: Iterable[Any]) -> dict[str, str]:
 
     A module counts whole, unless it is running, as the script is: that also holds settings which may change.
     """
-    running = {"__main__", *(each.f_globals.get("__name__") for each in _frames())}
+    running = {"__main__", *(each.f_globals.get("__name__") for each, _ in traceback.walk_stack(sys._getframe()))}
     texts = sources.of_user_modules()
     functions: dict[str, set[str]] = {}
     modules = set()
@@ -91,12 +92,6 @@ def of_code(things: Iterable[Any]) -> dict[str, str]:
     needed = sources.needed_for(modules, {name: each for name, each in texts.items() if name not in running})
     found = {name: of_source(text) for name, (path, text) in needed.items() if sources.is_users_file(path)}
     return found | {name: of_bytes(each.encode() for each in sorted(own)) for name, own in functions.items()}
-
-
-def _frames() -> Iterator[Any]:
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        yield frame
 
 
 def _parts_of(thing: Any) -> list[Any]:

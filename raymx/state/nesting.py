@@ -1,11 +1,10 @@
 """Nested state as plain JSON and a list of arrays, so that saving it needs no pickle.
 
-A form is a JSON scalar, or a one-entry dict that names the kind: nd, np, scalar, tuple, list, dict, set, deque,
-generator (of random numbers), object or opaque.
+A form is a JSON scalar, or a one-entry dict that names the kind: nd, np, scalar, int, tuple, list, dict, set,
+deque, generator (of random numbers), object or opaque.
 Objects are not created on the way back: their fields are filled into those of a freshly made template.
 """
 
-import random
 from collections import deque
 from collections.abc import Sequence
 from types import ModuleType
@@ -15,6 +14,7 @@ import mxnet as mx
 import numpy as np
 
 from raymx.mxnet_private.arrays import to_ndarray
+from raymx.state import generators
 
 _DEEPEST = 12
 
@@ -25,6 +25,8 @@ def flatten(value: Any) -> tuple[Any, list[np.ndarray]]:
     def visit(item: Any, above: tuple[int, ...]) -> Any:
         if isinstance(item, np.generic) and item.dtype.kind in "biuf":
             return {"scalar": [item.dtype.name, item.item()]}
+        if isinstance(item, int) and item.bit_length() > 63:  # As in a generator's state. No message can hold it.
+            return {"int": str(item)}
         if item is None or isinstance(item, bool | int | float | str):
             return item
         if isinstance(item, mx.nd.NDArray):
@@ -42,8 +44,8 @@ def flatten(value: Any) -> tuple[Any, list[np.ndarray]]:
             return {"set": [visit(each, above) for each in sorted(item, key=repr)]}
         if isinstance(item, deque):
             return {"deque": [item.maxlen, [visit(each, above) for each in item]]}
-        if isinstance(item, np.random.RandomState | np.random.Generator | random.Random):
-            return {"generator": visit(_state_of(item), above)}
+        if isinstance(item, generators.KINDS):
+            return {"generator": visit(generators.state_of(item), above)}
         if isinstance(item, dict):
             return {"dict": [[visit(key, above), visit(each, above)] for key, each in item.items()]}
         if hasattr(item, "__dict__") and not callable(item) and not isinstance(item, ModuleType):
@@ -67,6 +69,8 @@ def rebuild(form: Any, leaves: Sequence[Any], template: Any = None) -> Any:
     ((kind, body),) = form.items()
     if kind == "scalar":
         return np.dtype(body[0]).type(body[1])
+    if kind == "int":
+        return int(body)
     if kind == "nd":
         leaf = leaves[body[0]]
         return leaf if isinstance(leaf, mx.nd.NDArray) else to_ndarray(leaf).tostype(body[1])
@@ -82,8 +86,8 @@ def rebuild(form: Any, leaves: Sequence[Any], template: Any = None) -> Any:
         return {rebuild(each, leaves) for each in body}
     if kind == "deque":
         return deque((rebuild(each, leaves) for each in body[1]), body[0])
-    if kind == "generator":
-        _set_state(template, rebuild(body, leaves))
+    if kind == "generator" and template is not None:
+        generators.set_state(template, rebuild(body, leaves))
     if kind == "dict":
         fields = template if isinstance(template, dict) else {}
         rebuilt = fields.copy()  # Keeps the kind of dict, such as a defaultdict.
@@ -95,21 +99,6 @@ def rebuild(form: Any, leaves: Sequence[Any], template: Any = None) -> Any:
     if kind == "object" and hasattr(template, "__dict__"):
         vars(template).update(rebuild(body, leaves, vars(template)))
     return template
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif generator is not None:
-        generator.set_state(state)
 
 
 def same(left: Any, right: Any) -> bool:

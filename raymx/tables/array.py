@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import threading
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raymx.background import in_background
 from raymx.protocol import Draw
 from raymx.tables.scratch import FileArray, ScratchFile, unmapped
 from raymx.tables.stripes import Stripes
@@ -164,18 +164,5 @@ class LayerMerger:
         if _excess(array) > 2:
             return array.with_layers([array.merge_layers()])
         if _excess(array) > 1 and not self._under_way:
-            self._under_way = (name, array.layers, _merge_in_background(array))
+            self._under_way = (name, array.layers, in_background(array.merge_layers, "raymx-tables"))
         return array
-
-
-def _merge_in_background(array: TableArray) -> "Future[Layer]":
-    merged: Future[Layer] = Future()
-
-    def run() -> None:
-        try:
-            merged.set_result(array.merge_layers())
-        except Exception as error:
-            merged.set_exception(error)
-
-    threading.Thread(target=run, name="raymx-tables", daemon=True).start()
-    return merged

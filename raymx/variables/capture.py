@@ -15,7 +15,8 @@ import numpy as np
 
 from raymx.mxnet_private import objects
 from raymx.mxnet_private.objects import SCRATCH, USUAL, WHOLE, Field
-from raymx.variables import arrays, checksums, definitions, generators, kinds, natives, positions, values
+from raymx.state import generators
+from raymx.variables import arrays, checksums, definitions, kinds, natives, positions, values
 from raymx.variables.baseline import Baseline, Roots
 from raymx.variables.values import Texts
 

@@ -20,7 +20,8 @@ import numpy as np
 from raymx.mxnet_private import objects
 from raymx.mxnet_private.objects import Field
 from raymx.shipping import sources
-from raymx.variables import arrays, checksums, definitions, generators, natives, positions, values
+from raymx.state import generators
+from raymx.variables import arrays, checksums, definitions, natives, positions, values
 
 LONG_ITEMS = 256  # A container with more may be a data set.
 LONG_TEXT = 4096

@@ -13,7 +13,8 @@ import mxnet as mx
 import numpy as np
 
 from raymx.mxnet_private import objects
-from raymx.variables import arrays, definitions, generators, kinds, natives, positions, values
+from raymx.state import generators
+from raymx.variables import arrays, definitions, kinds, natives, positions, values
 from raymx.variables.baseline import Baseline
 from raymx.variables.values import Texts
 

@@ -17,13 +17,13 @@ class WireCodec:
     A `compression` of "fp16" covers the weights too. One that `compress_gradients` sets never does.
     """
 
-    def __init__(self, layout: Layout, split: Sharding, compression: Any = None) -> None:
+    def __init__(self, layout: Layout, sharding: Sharding, compression: Any = None) -> None:
         self.layout = layout
         self.compressor: Any = None
         self.quantizes = False
         self._compression = None
         self.compress_gradients(compression)
-        self._split = split
+        self._sharding = sharding
         self._halves = None if self.quantizes else self.compressor
         self._shards: dict[int, list[Shard]] = {}
         self._views: dict[tuple[int, int, bool], list[np.ndarray]] = {}
@@ -41,7 +41,7 @@ class WireCodec:
 
     def shards(self, count: int) -> list[Shard]:
         if count not in self._shards:
-            self._shards[count] = cut_shards(self.layout, count, self._split)
+            self._shards[count] = cut_shards(self.layout, count, self._sharding)
         return self._shards[count]
 
     def pack_parts(self, parts: Sequence[Part], shard: Shard) -> list[np.ndarray]:
@@ -124,5 +124,5 @@ def codec_of(spec: m.GroupSpec) -> WireCodec:
         Tensor(str(each.key), each.shape, each.dtype, "sparse" if each.is_sparse else "dense") for each in spec.keys
     ]
     dtype = tensors[0].dtype
-    split: Sharding = "anywhere" if spec.is_cut else "tensors"
-    return WireCodec(Layout(tensors, "float32" if dtype == "float16" else dtype), split)
+    sharding: Sharding = "anywhere" if spec.is_cut else "tensors"
+    return WireCodec(Layout(tensors, "float32" if dtype == "float16" else dtype), sharding)

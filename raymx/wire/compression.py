@@ -71,12 +71,8 @@ def _pack(values: Array, out: Array) -> None:
 class Half:
     """float16, scaled by a power of two so that the largest value neither overflows nor wastes the range."""
 
-    name = "fp16"
     parts = 2  # Arrays on the wire for each one encoded.
     quantizes = False
-
-    def quantize(self, values: Array, residual: Array) -> None:
-        pass
 
     def encode(self, values: Array) -> list[Array]:
         largest = max(float(values.max()), -float(values.min())) if len(values) else 0.0
@@ -96,7 +92,6 @@ class TwoBit:
     Each value is sent as +threshold, -threshold or 0, and the rest is kept for later steps.
     """
 
-    name = "2bit"
     parts = 1
     quantizes = True  # On each worker. A sum of such values no longer fits two bits, so they travel one by one.
 

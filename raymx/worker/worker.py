@@ -60,7 +60,7 @@ class Worker:
         self._may_start_early = IS_THREADED and not shares_engine and not self._job.program.synchronised_ops
         self._layout = self._job.program.layout
         self._tables = TableClient(net, self._layout)
-        self._codec = WireCodec(self._layout, self._job.split, self._job.compression)
+        self._codec = WireCodec(self._layout, self._job.sharding, self._job.compression)
         self._buffers = GradientBuffers(self._layout)
         self._monitor = mx.monitor.Monitor(1, **self._job.monitor) if self._job.monitor else None
         self._home = Home(net, self._codec, "", is_near=True)  # Nobody, until the first Attach.
@@ -78,6 +78,7 @@ class Worker:
         self._last_shards: list[int] = []
         self._forward_overlap: ForwardOverlap | None = None
         self._handlers: dict[type, Callable[[Any, Packet], None]] = {
+            **dict.fromkeys((m.Train, m.Evaluate, m.Probe), self._on_order),
             m.Arriving: self._on_arriving,
             m.Weights: self._on_weights,
             m.Update: lambda message, packet: self._home.take(packet),
@@ -95,7 +96,7 @@ class Worker:
                 self._slice_threads.take(packet)
                 self._work()
         elif message.generation == self.generation:
-            self._handlers.get(type(message), self._on_order)(message, packet)
+            self._handlers[type(message)](message, packet)
 
     def receive_buffers(self, message: m.Message) -> list[np.ndarray]:
         if isinstance(message, m.Update) and message.generation == self.generation:
@@ -210,7 +211,7 @@ class Worker:
         if feed and (feed.is_slow or is_delegated) and not self._job.is_async:
             self._load(order, feed.batch_size)
 
-    def _carry_out(self, order: Any, batches: list[Any]) -> _Result:
+    def _carry_out(self, order: m.Train | m.Evaluate | m.Probe, batches: list[Any]) -> _Result:
         if isinstance(order, m.Train):
             return self._train(order, batches)
         if isinstance(order, m.Evaluate):

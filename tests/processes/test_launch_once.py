@@ -96,6 +96,17 @@ def update():
     return habits.train(habits.network())[0].asnumpy().sum()
 
 
+def update_by_hand():
+    weight = mx.nd.ones(1)
+    weight.attach_grad()
+    for _ in range(2):
+        with mx.autograd.record():
+            loss = weight**2
+        loss.backward()
+        weight -= 0.25 * weight.grad
+    return weight.asscalar()
+
+
 @pytest.mark.usefixtures("private_ray")
 class TestOnOneRay:
     def test_a_kill_in_each_half_and_a_freeze_change_no_bit(self, tmp_path):
@@ -150,6 +161,11 @@ class TestOnOneRay:
         assert len(set(raymx.run(update, workers=2, independent=True))) == 2
         with pytest.raises(raymx.InputError, match="independent ranks need a fixed number"):
             raymx.run(update, workers=(1, 2), independent=True)
+
+    def test_an_update_by_hand_is_refused_too_unless_the_script_knows_of_its_ranks(self):
+        with pytest.raises(raymx.RaymxError, match="2 ranks share nothing"):
+            raymx.run(update_by_hand, workers=2)
+        assert raymx.run(lambda: update_by_hand() + raymx.rank(), workers=2, callbacks=None) == [0.25, 1.25]
 
     def test_profiling_the_servers_is_refused_by_name(self):
         with pytest.raises(raymx.RaymxError, match="set_config with profile_process='server' is not supported"):

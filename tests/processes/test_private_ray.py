@@ -89,7 +89,8 @@ def test_it_is_silent_on_loopback_without_the_processes_that_call_out_and_leaves
     family = paused(process)
     commands = [" ".join(each.cmdline()) for each in alive(family)]
     assert any("gcs_server" in each for each in commands)
-    assert not [each for each in commands if "dashboard/dashboard.py" in each or "autoscaler/" in each]
+    assert "cat" in commands, "without the stand-in for its agent, a raylet ends after half a minute"
+    assert not [each for each in commands if "dashboard" in each.split("--")[0].lower() or "autoscaler/" in each]
     sockets = [sock for each in [psutil.Process(process.pid), *alive(family)] for sock in each.net_connections()]
     assert len(sockets) > 5 and {sock.laddr.ip.removeprefix("::ffff:") for sock in sockets} <= {"127.0.0.1", "::1"}
     session = next(word for each in commands for word in each.split() if word.startswith("--session_dir=")).partition(
@@ -154,7 +155,7 @@ def test_however_the_driver_ends_no_actor_is_left_and_the_same_command_resumes(
     process.communicate("\n")
     assert process.returncode == code
     for agent in alive(family) if strike == subprocess.Popen.kill else ():
-        with contextlib.suppress(psutil.Error):  # Ray's two agents, which are no actors, take a minute to give up.
+        with contextlib.suppress(psutil.Error):  # Ray's agent, which is no actor, takes a minute to give up.
             agent.kill() if "Agent" in "".join(agent.cmdline()) else None
     eventually(lambda: not alive(family))
     (resumed,), digest = json.loads(script("calm", tmp_path).communicate()[0])

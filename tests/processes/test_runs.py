@@ -139,10 +139,12 @@ class TestOnACluster:
 
     def test_an_error_is_retried_only_so_often_and_no_variable_is_stored(self, commands, monkeypatch):
         monkeypatch.setenv("SERVICE_TOKEN", "hunter2hunter2")
-        text = "import os; print('tries with', len(os.environ['SERVICE_TOKEN']), os.environ['LR']); 1 / 0"
+        text = "import os; print('tries with', len(os.environ['SERVICE_TOKEN']), os.environ['LR'])"
+        text += "\nimport time\nfor line in range(300): print('line', line); time.sleep(1e-4)"
+        text += "\nos.write(2, b'last words'); 1 / 0"
         commands.submit("broken", text, "--max-restarts", "1", "--env", "LR=0.5")
         log = commands("logs", "broken", "-f")
-        assert log.count("tries with 14 0.5") == 2 and "ZeroDivisionError" in log
+        assert log.count("tries with 14 0.5") == 2 and log.count("last words") == log.count("ZeroDivisionError") == 2
         status = json.loads(commands("status", "broken", "--json"))
         assert (status["state"], status["exit_code"], status["restarts"]) == ("failed", 1, 1)
         with client.connected() as runs:  # As a `submit` that looks only once the script has failed.

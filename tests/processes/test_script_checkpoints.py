@@ -77,7 +77,7 @@ def test_the_same_command_resumes_after_sigterm_and_after_the_launchers_death(tm
         agents = [each for each in started if "Agent" in each.name()]
         os.kill(launcher.pid, number)
         code = launcher.wait(60)
-        for agent in agents:  # Ray's two, which are no actors, take a minute to give up.
+        for agent in agents:  # It is no actor, and takes a minute to give up.
             with contextlib.suppress(psutil.Error):
                 agent.kill()
         assert not psutil.wait_procs(started, 30)[1]

@@ -163,6 +163,19 @@ class TestOnRay:
             assert len(of_kind(result.events, events.MemberLost)) == failures
             assert_same_bits(result.model, without_boards.model)
 
+    def test_gradients_that_leave_between_the_sums_change_no_bit(self, tmp_path, monkeypatch):
+        """The death comes within a backward pass, whose later sums are then wrong."""
+        monkeypatch.setattr("raymx.plan.overlap.LEAST_SHARD_VALUES", 16)
+
+        def model(fault):
+            return raymx.Model(made(Faulty(fault, str(tmp_path / fault), os.getpid())), loss=LOSS)
+
+        store = raymx.Store(servers=2)
+        with raymx.Trainer(model("death"), workers=2, optimizer_params=PARAMS, kvstore=store) as trainer:
+            result = trainer.fit(X, y, **FIT)
+        assert (tmp_path / "death").exists() and len(of_kind(result.events, events.MemberLost)) == 1
+        assert_same_bits(result.model, fit(model(""), 2))
+
     def test_workers_whose_home_hands_out_the_orders(self, monkeypatch):
         monkeypatch.setattr("raymx.coordinator.dispatcher.LEAST_DELEGATED", 2)
         with raymx.Trainer(noisy(), workers=raymx.Workers(2, slices=3), optimizer_params=PARAMS) as trainer:

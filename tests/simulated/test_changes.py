@@ -307,6 +307,28 @@ def test_any_callable_is_a_callback(kind, tmp_path):
     assert spies[0].method_calls == []
 
 
+class WarmedUp(mx.lr_scheduler.LRScheduler):
+    def __init__(self, factor):
+        super().__init__()
+        self.stages = [mx.lr_scheduler.FactorScheduler(3, factor, base_lr=0.1)]
+        self.ramp = lambda update: min(1, update / 4)
+
+    def __call__(self, update):
+        return self.ramp(update) * self.stages[0](update)
+
+
+def test_a_scheduler_that_holds_objects_is_compared_by_their_fields(tmp_path):
+    schedulers = [WarmedUp(0.5), WarmedUp(0.5), WarmedUp(0.9)]  # All are alive, so their addresses differ.
+
+    def train(scheduler):
+        trainer = local(nets.mlp(), 1, optimizer_params={"lr_scheduler": scheduler}, checkpoint=tmp_path)
+        return trainer.fit(X, y, num_epoch=1, batch_size=8).model
+
+    assert_same_bits(train(schedulers[0]), train(schedulers[1]))
+    with pytest.raises(raymx.CheckpointError, match=r"lr_scheduler was .*'factor': 0\.5.* is now .*'factor': 0\.9"):
+        train(schedulers[2])
+
+
 def test_reading_the_rate_from_a_thread_changes_nothing():
     class Slow(mx.lr_scheduler.CosineScheduler):
         def __call__(self, update):

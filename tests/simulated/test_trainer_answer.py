@@ -123,6 +123,25 @@ def test_an_optimizer_of_the_users_own():
     assert_close(got, train_symbol(mlp(), values, X, y, 16, 2, Running(learning_rate=0.5, rescale_grad=0.1)))
 
 
+class Noisy(mx.optimizer.Optimizer):
+    """Its generator's state has numbers of 128 bits."""
+
+    def __init__(self):
+        super().__init__(learning_rate=0.1, rescale_grad=0.1)
+        self.generator = np.random.default_rng(0)
+
+    def update(self, index, weight, grad, state):
+        weight -= self.lr * self.generator.random() * grad * self.rescale_grad
+
+
+def test_an_optimizer_that_holds_a_generator_goes_on_from_a_checkpoint(tmp_path):
+    values = start_values(mlp(), data=X.shape)
+    for epochs in (1, 2):
+        trainer = local(raymx.Model(mlp(), arg_params=values), 2, optimizer=Noisy(), checkpoint=tmp_path)
+        got = trainer.fit(X, y, num_epoch=epochs, batch_size=16, shuffle=False).model
+    assert_close(got, train_symbol(mlp(), values, X, y, 16, 2, Noisy()))
+
+
 def test_multipliers_set_on_an_instance():
     def optimizer(name="fc1_weight"):
         made = mx.optimizer.SGD(rescale_grad=1 / 16, **MOMENTUM)

@@ -307,5 +307,6 @@ def test_two_bits_lose_nothing_to_the_residual_and_take_a_sixteenth(values):
 def test_compression_hides_no_infinity(codec):
     values = np.array([1, np.inf, np.nan], np.float32)
     residual = np.zeros(3, np.float32)
-    codec.quantize(values, residual)
+    if codec.quantizes:
+        codec.quantize(values, residual)
     assert np.isfinite(round_trip(codec, values)[0]).tolist() == [True, False, False] and np.isfinite(residual).all()

@@ -15,6 +15,7 @@ from raymx.mxnet_private.shape_only import StandIn, replace_cached_op
 from raymx.network import interception
 from raymx.network.attributes import layers_of
 from raymx.network.graph import Graph
+from raymx.network.operators import setting
 from raymx.network.symbol.lookup import EMBEDDINGS, Use, redirect, uses_of
 from raymx.network.tables import KEEP_WHOLE, Fetch, distinct_rows, renumbered
 from raymx.plan.gradients import Rows, add_rows
@@ -137,7 +138,7 @@ class BlockLookups:
         if len(inputs) != 2 or not isinstance(inputs[1], StandIn):
             return inputs
         given, table = inputs
-        is_transposed = any(str(attrs.get(name)) in ("True", "1") for name in ("transpose_a", "transpose_b"))
+        is_transposed = setting(attrs, "transpose_a") or setting(attrs, "transpose_b")
         is_product = op == "dot" and given.stype == "csr" and given.shape[1] == table.shape[0] and not is_transposed
         if not is_product and op not in EMBEDDINGS:
             return inputs

@@ -64,12 +64,11 @@ class Training(NamedTuple):
 class BlockNet:
     """A Gluon Block as the network of a Model."""
 
-    _training: Training | None = None
-
     def __init__(self, block: Any, options: net.ModelOptions, arg_params: Any, aux_params: Any) -> None:
         self.source = block
         self.options = options
         self.mode = NumpyMode.current()
+        self._training: Training | None = None
         data_names = options.data_names or gluon_blocks.block_inputs(block)
         self.signature = Signature(
             data_names,

@@ -187,7 +187,7 @@ class SymbolNet:
         for place, (before, after) in enumerate(zip(given.batch.arrays, sample.batch.arrays)):
             inputs[place] = dataclasses.replace(inputs[place], is_squeezed=after.ndim < before.ndim)
         tables = find_tables(graph, self._parameters, inputs[: len(sample.names)], shapes) if cuts_tables else {}
-        tensors = self._tensors(graph, inputs, shapes, known, tables, training=is_trained)
+        tensors = self._tensors(graph, inputs, shapes, tables, training=is_trained)
         targets, label_heads = layer_targets(graph, inputs)
         program = SymbolProgram(
             inputs=inputs,
@@ -302,7 +302,6 @@ class SymbolNet:
         graph: Graph,
         inputs: list[Input],
         shapes: Shapes,
-        known: Mapping[str, Any],
         tables: Mapping[str, list[Use]],
         *,
         training: bool,

@@ -41,7 +41,7 @@ def add_mpi4py() -> None:
 
 
 def add_horovod() -> None:
-    public = {name: getattr(horovod, name) for name in horovod.__all__}
+    public = {name: each for name, each in vars(horovod).items() if name[0] != "_" and not isinstance(each, ModuleType)}
     compressors = {name: getattr(training, name) for name in ("Compressor", "NoneCompressor", "FP16Compressor")}
     _add_module("horovod", {"__version__": VERSION, "run": _run})
     _add_module("horovod.mxnet", public)

@@ -63,7 +63,7 @@ class ScriptRun:
         self._restarts = 0  # Of max_restarts.
         self._has_ended = False
         self._furthest = 0  # The ranks' steps, before this attempt.
-        self._in_place: list[Death] = []  # One for each attempt that has failed since the run last got further.
+        self._futile_attempts: list[Death] = []  # One for each attempt that has failed since the run last got further.
         self._move_reason = ""
         self._last_death = ""
         self._script_step = 0  # As a one-device script has last told it.
@@ -107,7 +107,7 @@ class ScriptRun:
             is_behind=False,  # The ranks do the lost steps again by themselves.
             can_snapshot=is_running,
             is_short=self._supervisor is None,
-            is_hopeless=is_hopeless(self._in_place),
+            is_hopeless=is_hopeless(self._futile_attempts),
         )
 
     def _act(self, state: State) -> None:
@@ -191,13 +191,13 @@ class ScriptRun:
 
     def _note_deaths(self, deaths: list[tuple[Member, str]]) -> None:
         if self.snapshots.furthest > self._furthest:
-            self._in_place = []
-        self._in_place.append(Death(len(self._in_place), self._attempts))
+            self._futile_attempts = []
+        self._futile_attempts.append(Death(len(self._futile_attempts), self._attempts))
         self._deaths += [(member, reason, self.snapshots.step) for member, reason in deaths]
         self.snapshots.note_failure()
         member, reason = deaths[0]
         self._last_death = f"{self._title(member)}: {reason}"
-        if not is_hopeless(self._in_place):
+        if not is_hopeless(self._futile_attempts):
             who = "It starts" if self.is_one_device else "All ranks start"
             logger.warning("%s is dead: %s. %s again", self._title(member), reason, who)
 
@@ -205,7 +205,7 @@ class ScriptRun:
         step = self.snapshots.step + 1  # A rank reports most steps only at the end of the next.
         doing = f"step {step} or {step + 1}" if self.snapshots.furthest else "the script's set-up or a first step"
         text = (
-            f"{doing} keeps killing its ranks: they have been lost {len(self._in_place)} times in a row without "
+            f"{doing} keeps killing its ranks: they have been lost {len(self._futile_attempts)} times in a row without "
             f"getting further. The last was {self._last_death}."
         )
         self.failure = Failure(self.failure.code if self.failure else 1, "ClusterError", text)

@@ -78,7 +78,7 @@ class Supervisor:
     ) -> None:
         self.results: dict[int, Any] = {}  # By rank.
         self.failures: list[Failure] = []
-        self.deaths: list[tuple[Member, str]] = []  # With the reason. None counts after the script has raised.
+        self.deaths: list[tuple[Member, str]] = []  # With the reason. Only those before the script has raised.
         self._is_abandoned = False  # The run was stopped before the ranks began, or they must start over.
         self._membership = membership
         self._snapshots = snapshots
@@ -96,7 +96,8 @@ class Supervisor:
         self._dead: set[Member] = set()  # Servers too.
         self._exit_due: dict[Member, tuple[float, str]] = {}  # When a rank's process must have ended, and why.
         self._deadlock = DeadlockWatch(membership.settings.timeout_s)
-        self._needs_servers = not options.one_device  # Few such scripts make a store. One that does will miss it.
+        # A one-device script rarely has a store, so a server's death counts only once it reports a broken link.
+        self._needs_servers = not options.one_device
         self._unneeded: list[tuple[Member, str]] = []  # The servers that have died, with the reason.
         self._failed_at = 0.0
         self._handlers: dict[type, Callable[[Member, Any, Packet], None]] = {

@@ -13,7 +13,7 @@ from raymx import protocol as m
 from raymx.checkpoint import redaction
 from raymx.errors import InputError
 from raymx.kvstore.client import Client
-from raymx.mxnet_private import gate, gpus, iterators, learners
+from raymx.mxnet_private import gate, gpus, iterators, learners, library
 from raymx.network import batch_norm_hooks, cuda
 from raymx.one_device.run import OneDeviceRun
 from raymx.plan.rows import derive_seed
@@ -43,6 +43,7 @@ class ThisRank:
         self._options = begin.options
         self._home = (os.getpid(), threading.get_ident())
         self._client = client
+        self._has_gradients = False
         self._registry = Registry()
         self._participant = RankParticipant(client)
         self._seeds = Seeds(begin.options.seed, begin.rank)
@@ -68,6 +69,8 @@ class ThisRank:
             learners.before_keys_are_made(self._participant.await_statistics)
         if self.size > 1 and not self._options.are_independent:
             learners.on_local_update(self._refuse_unless_sharing)
+            if not self._options.knows_of_ranks:
+                library.before_backward_passes(self._note_backward_pass)
         self._seeds.install()
         if self._options.fits_are_resumable:
             fits.install()
@@ -82,6 +85,12 @@ class ThisRank:
         self._registry.add_learner(owner)
         if learners.has_synchronous_store(owner):
             self._client.note_sharing(of_steps=True)
+
+    def _note_backward_pass(self) -> None:
+        """A script may update its weights by hand. One that shares its gradients has done so by its second pass."""
+        if self._has_gradients:
+            self._refuse_unless_sharing()
+        self._has_gradients = True
 
     def _refuse_unless_sharing(self) -> None:
         if not (self._client.store_count or self._client.is_sharing):

@@ -12,6 +12,7 @@ import mxnet as mx
 
 from raymx.loops import resumable
 from raymx.mxnet_private import learners, patches
+from raymx.settings import functions
 
 
 def install() -> None:
@@ -32,10 +33,6 @@ def _in_place_of(original: Any, own: Any) -> Any:
             original(self, *arguments, **options)
 
     return fit
-
-
-def _each(callbacks: Any) -> list[Any]:
-    return [] if callbacks is None else list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
 
 
 def _fit_module(self: Any, given: Namespace) -> Any:
@@ -60,7 +57,7 @@ def _fit_module(self: Any, given: Namespace) -> Any:
         self.logger.info("Epoch[%d] Time cost=%.3f", epoch, time.time() - began)
         arg_params, aux_params = self.get_params()
         self.set_params(arg_params, aux_params)  # Each device had aux states of its own.
-        for callback in _each(given.epoch_end_callback):
+        for callback in functions("epoch_end_callback", given.epoch_end_callback):
             callback(epoch, self.symbol, arg_params, aux_params)
         if given.eval_data is not None:
             callbacks = {
@@ -86,7 +83,7 @@ def _module_step(self: Any, given: Namespace, eval_metric: Any, epoch: int, nbat
         self.update_metric(eval_metric, data_batch.label)
     if given.monitor is not None:
         given.monitor.toc_print()
-    for callback in _each(given.batch_end_callback):
+    for callback in functions("batch_end_callback", given.batch_end_callback):
         callback(mx.model.BatchEndParam(epoch, nbatch, eval_metric, vars(given) | locals()))
 
 

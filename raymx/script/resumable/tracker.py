@@ -211,7 +211,7 @@ class Tracker:
         own_seed, *others = self._seeds.present()
         (packet,) = answers([self._client.call(m.COORDINATOR, partial(m.EnterLoops, seed=own_seed))])
         seed, self._ahead, self._firsts, self._blobs, self._is_stored = from_frames(packet.arrays)
-        of_python, of_mxnet = self._ahead[-1].seeds or (seed, seed) if self._ahead else others
+        of_python, of_mxnet = (self._ahead and self._ahead[-1].seeds) or others
         self._seeds.first = (seed, of_python, of_mxnet)
         if self._options.has_checkpoint:
             is_known = self._ahead and not self._options.allows_changes

@@ -63,7 +63,6 @@ class ChainServer:
     def __init__(self, net: Network) -> None:
         self.generation = 0
         self._net = net
-        self._attempt = 0  # The latest ticket that has had a collective operation.
         self._collectives = Collectives(net.send, "slice")
         # The rest begins anew with each generation.
         self._upper = ""
@@ -85,11 +84,7 @@ class ChainServer:
         if isinstance(message, p.JoinChain):
             self._join(message)
         elif isinstance(message, m.Contribute | m.Stalled):
-            if message.attempt > self._attempt:
-                self._attempt = message.attempt
-                self._collectives = Collectives(self._net.send, "slice")
-            if message.attempt == self._attempt:
-                self._collectives.handle(packet)
+            self._collectives.handle(packet)
         elif isinstance(message, m.Closed):
             if packet.sender in (self._upper, self._lower, *self._summands.workers):
                 self._net.send(m.COORDINATOR, m.Unreachable(self.generation, packet.sender))
@@ -104,9 +99,11 @@ class ChainServer:
             self._tell_waiting()
         elif isinstance(message, p.Forget):
             self._forget(message)
-        else:
+        elif isinstance(message, p.Gradients | p.PartialSum):
             self._summands.add(packet)
             self._send_sums()
+        else:
+            raise TypeError(f"a server has no handler for {message}")
 
     def _join(self, message: p.JoinChain) -> None:
         self.generation = message.generation
