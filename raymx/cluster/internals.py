@@ -59,8 +59,8 @@ def starting_in_private(*, relays_output: bool) -> Iterator[None]:
 def _start_process(plain: Any, command: list[str], kind: str, **options: Any) -> Any:
     """Starts the raylet without the dashboard's agent, whose imports it would await for over a second.
 
-    A raylet insists on some agent, and ends with it. `cat` lasts as long as its pipe from the raylet, and the shell
-    swallows the flags that the raylet adds. A port of -1 means no service.
+    A raylet insists on some agent, and ends with it. `cat` lasts as long as its pipe from the raylet, and through
+    Ctrl-C. The shell swallows the flags that the raylet adds. A port of -1 means no service.
     """
     if kind != ray_constants.PROCESS_TYPE_RAYLET:
         return plain(command, kind, **options)
@@ -68,7 +68,7 @@ def _start_process(plain: Any, command: list[str], kind: str, **options: Any) ->
     raylet: Any = ray._raylet
     for name in ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME"):
         raylet.persist_port(flags["--session_dir"], flags["--node_id"], getattr(raylet, name), -1)
-    process = plain([*command, "--dashboard_agent_command=sh -c cat"], kind, **options)
+    process = plain([*command, "--dashboard_agent_command=sh -c \"trap '' INT; exec cat\""], kind, **options)
     import_module("ray._common.pydantic_compat")  # The first `ray.put` needs it, and a core is free now.
     with contextlib.suppress(TimeoutError):  # Ray's own wait follows, but looks only once a second.
         services.wait_for_node(flags["--gcs-address"], flags["--store_socket_name"], timeout=5)

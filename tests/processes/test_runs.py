@@ -141,7 +141,7 @@ class TestOnACluster:
         monkeypatch.setenv("SERVICE_TOKEN", "hunter2hunter2")
         text = "import os; print('tries with', len(os.environ['SERVICE_TOKEN']), os.environ['LR'])"
         text += "\nimport time\nfor line in range(300): print('line', line); time.sleep(1e-4)"
-        text += "\nos.write(2, b'last words'); 1 / 0"
+        text += "\nos.write(2, b'last words')\n1 / 0"
         commands.submit("broken", text, "--max-restarts", "1", "--env", "LR=0.5")
         log = commands("logs", "broken", "-f")
         assert log.count("tries with 14 0.5") == 2 and log.count("last words") == log.count("ZeroDivisionError") == 2
