@@ -68,11 +68,15 @@ class TestTheStoredRun:
 
 
 def test_the_same_command_resumes_after_sigterm_and_after_the_launchers_death(tmp_path):
-    def launch_until(step, number):
+    def newest_checkpoint():
+        manifests = tmp_path.glob("run/step-*/manifest.json")
+        return max((int(each.parent.name.split("-")[1]) for each in manifests), default=0)
+
+    def launch_until(step, number, checkpoint=0):
         log = tmp_path / f"until-{step}"
         with open(log, "w") as output:
             launcher = subprocess.Popen(LAUNCH, cwd=tmp_path, stdout=output, stderr=output)
-        eventually(lambda: step in steps_in(log.read_text()), 60)
+        eventually(lambda: step in steps_in(log.read_text()) and newest_checkpoint() >= checkpoint, 60)
         started = psutil.Process(launcher.pid).children(recursive=True)
         agents = [each for each in started if "Agent" in each.name()]
         os.kill(launcher.pid, number)
@@ -93,7 +97,7 @@ def test_the_same_command_resumes_after_sigterm_and_after_the_launchers_death(tm
     (tmp_path / "slowly").touch()
     code, first = launch_until(12, signal.SIGTERM)
     assert code == 143
-    code, second = launch_until(39, signal.SIGKILL)
+    code, second = launch_until(39, signal.SIGKILL, first[-1] + 1)  # A slow write puts off the next.
     assert code == -signal.SIGKILL and second[0] == first[-1]  # A planned stop goes one step past its snapshot.
     (tmp_path / "slowly").unlink()
     last = launch_in(tmp_path)
