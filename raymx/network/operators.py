@@ -2,6 +2,7 @@
 
 import ast
 import re
+import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -70,6 +71,9 @@ NO_GRADIENT |= {f"{op}_scalar" for op in _names(_COMPARISONS, "_", "_npi_")} | _
 NO_GRADIENT |= _names("BlockGrad argmax argmin argsort _npi_argmax _npi_argmin one_hot")
 
 
+_parsing = threading.Lock()  # Python 3.11's `ast` may raise SystemError if two threads parse at once, as slices do.
+
+
 def setting(attrs: Attrs, name: str, default: Any = None) -> Any:
     """An attribute as a Python value."""
     text = attrs.get(name)
@@ -77,7 +81,8 @@ def setting(attrs: Attrs, name: str, default: Any = None) -> Any:
         return default
     try:
         # A Symbol's file may have "true", or Python 2's "(1L, 1L)".
-        return ast.literal_eval(re.sub(r"(?<=\d)L\b", "", str(text)).capitalize())
+        with _parsing:
+            return ast.literal_eval(re.sub(r"(?<=\d)L\b", "", str(text)).capitalize())
     except (ValueError, SyntaxError):
         return text
 
