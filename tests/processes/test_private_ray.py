@@ -60,9 +60,9 @@ def script(tmp_path_factory):
     (folder / "train.py").write_text(SCRIPT)
     (folder / "sibling.py").write_text(SIBLING)
 
-    def start(mode, run, **environment):
+    def start(mode, run, within=(), **environment):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        command = [sys.executable, folder / "train.py", mode, run]
+        command = [*within, sys.executable, folder / "train.py", mode, run]
         return subprocess.Popen(command, env=os.environ | environment, text=True, start_new_session=True, **pipes)
 
     start.sibling = folder / "sibling.py"
@@ -84,8 +84,9 @@ def alive(family):
 def test_it_is_silent_on_loopback_without_the_processes_that_call_out_and_leaves_nothing(script, tmp_path):
     (home := tmp_path / "home").mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")  # Should the guard ever fail.
-    before = set(os.listdir("/dev/shm"))
-    process = script("pause", tmp_path / "run", HOME=str(home))
+    (shared_memory := tmp_path / "shm").mkdir()  # Of its own, since other tests use the machine's meanwhile.
+    within = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /dev/shm && exec "$@"', shared_memory]
+    process = script("pause", tmp_path / "run", within, HOME=str(home))
     family = paused(process)
     commands = [" ".join(each.cmdline()) for each in alive(family)]
     assert any("gcs_server" in each for each in commands)
@@ -99,7 +100,7 @@ def test_it_is_silent_on_loopback_without_the_processes_that_call_out_and_leaves
     printed, noise = process.communicate("\n")
     assert (json.loads(printed), noise, process.returncode) == ([[], script.digest], "", 0)
     assert not alive(family) and not os.path.exists(session)
-    assert os.listdir(home) == ["ray_bootstrap_config.yaml"] and set(os.listdir("/dev/shm")) <= before
+    assert os.listdir(home) == ["ray_bootstrap_config.yaml"] and not os.listdir(shared_memory)
 
 
 def ctrl_c(process):
