@@ -1,12 +1,11 @@
 """The script's side of its members: forms them into a chain, sends orders, and waits for the answers."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from raymx import protocol as m
 from raymx.coordinator.assigner import SliceAssigner
-from raymx.errors import RaymxError
+from raymx.errors import RaymxError, WorkerError
 from raymx.one_device.buffers import in_messages, piece_in
 from raymx.one_device.chain import Summands
 from raymx.one_device.weights import SharedWeights
@@ -19,6 +18,7 @@ from raymx.wire.packet import Packet, from_frames
 
 T = TypeVar("T")
 _LOOK_S = 0.5  # Between two looks for new members, while no call is cut.
+_TRIES = 3  # Of work in which a member raises.
 
 
 class Members:
@@ -75,16 +75,27 @@ class Members:
         self.despite_failures(lambda: None, "starting up")
 
     def despite_failures(self, action: Callable[[], T], doing: str) -> T:
-        """Calls `action` on a working generation, and again on a new one whenever a failure cuts it short."""
+        """Calls `action` on a working generation, and again on a new one whenever a failure cuts it short.
+
+        A member's exception counts only if it keeps coming. The script's process then takes the work over and rounds
+        differently, which one that passes, such as a MemoryError, must not bring about.
+        """
         membership = self.membership
         if self._waiter.is_reporting:
             raise RaymxError("the run is waiting for its workers, so a callback cannot call a network just now")
+        tries_left = _TRIES
         while True:
             try:
-                with contextlib.suppress(Disrupted):
-                    while not membership.is_intact:
-                        self._regroup(doing)
-                    return action()
+                while not membership.is_intact:
+                    self._regroup(doing)
+                return action()
+            except Disrupted:
+                continue
+            except WorkerError:
+                membership.end_generation()
+                tries_left -= 1
+                if not tries_left:
+                    raise
             except BaseException:
                 membership.end_generation()  # A new one clears what is half done.
                 raise

@@ -1,6 +1,7 @@
 """A one-device script in the simulated cluster. Members fail between any two messages, and no bit changes."""
 
 import functools
+import itertools
 import random
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import raymx
 from raymx import events
 from raymx.one_device import buffers
+from raymx.one_device.slice_runner import SliceRunner
 from raymx.protocol import one_device
 from tests.support import habits
 from tests.support.habits import in_parallel, network, notices
@@ -70,6 +72,40 @@ def test_random_faults_change_no_bit(seed):
     got, _ = in_parallel(*habit, workers=WORKERS, fleet=cluster)
     assert all(faults)
     assert_same_bits(got, calm(*habit))
+
+
+def raise_in(monkeypatch, half, is_due):
+    """On a worker, in those of the slices' passes whose number `is_due`. Returns a list of the numbers so far."""
+    plain = getattr(SliceRunner, half)
+    numbers = itertools.count(1)
+    fired = []
+
+    def failing(*arguments):
+        if is_due(number := next(numbers)):
+            fired.append(number)
+            raise MemoryError("not just now")
+        return plain(*arguments)
+
+    monkeypatch.setattr(SliceRunner, half, failing)
+    return fired
+
+
+@pytest.mark.parametrize("hybridizes", [False, True])
+@pytest.mark.parametrize("number", [1, 8, 23])
+@pytest.mark.parametrize("half", ["forward", "backward"])
+def test_an_exception_that_passes_changes_no_bit(half, number, hybridizes, monkeypatch):
+    expected = calm(touchy, hybridizes)
+    fired = raise_in(monkeypatch, half, lambda each: each == number)
+    got, told = in_parallel(touchy, hybridizes, workers=WORKERS, fleet=Cluster([2, 2, 1]))
+    assert fired and not any("does not run on a worker" in each for each in notices(told))
+    assert_same_bits(got, expected)
+
+
+def test_an_exception_that_stays_leaves_the_call_to_the_script(monkeypatch):
+    fired = raise_in(monkeypatch, "forward", lambda number: True)
+    got, told = in_parallel(habits.freezing_and_loading, True, workers=WORKERS, fleet=Cluster([2, 2, 1]))
+    assert fired and any("does not run on a worker" in each and "not just now" in each for each in notices(told))
+    assert_close(got, habits.plainly(habits.freezing_and_loading, True))
 
 
 def test_a_worker_that_hangs_is_replaced():
