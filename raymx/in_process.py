@@ -10,7 +10,7 @@ from raymx.cluster.one_device import one_device_run
 from raymx.report.event_bus import EventBus
 from raymx.runtime import submitted
 from raymx.runtime.members import Fleet
-from raymx.settings import Store, Workers, functions
+from raymx.settings import Store, Workers, callback_list
 
 Callback = Callable[[events.Event], Any]
 
@@ -45,7 +45,7 @@ def parallel(
     bus = EventBus(verbose=verbose, around_callbacks=contextlib.nullcontext)
     run = None
     reason = "failed"
-    with bus.listening(functions("callbacks", callbacks)):
+    with bus.listening(callback_list("callbacks", callbacks)):
         try:
             is_restart = submitted.is_restart() and isinstance(settings.count, int)
             with one_device_run(open_fleet, settings, bus.emit, verbose=verbose, is_restart=is_restart) as run:

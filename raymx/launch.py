@@ -24,7 +24,7 @@ from raymx.runtime.stages import Stage, next_stage
 from raymx.script.launcher.restarts import Launch, ScriptRun
 from raymx.script.launcher.saving import ScriptSaver, new_run
 from raymx.script.launcher.supervisor import IsForOneDevice
-from raymx.settings import Checkpoints, Store, Workers, check_count, functions
+from raymx.settings import Checkpoints, Store, Workers, callback_list, check_count
 from raymx.shipping import mentions
 from raymx.shipping.tasks import Call, Script, import_folders
 
@@ -155,7 +155,7 @@ def _launch_as(
     bus = EventBus(verbose=True, around_callbacks=contextlib.nullcontext)
     interrupts = Interrupts()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(bus.listening(functions("callbacks", request.callbacks)))
+        stack.enter_context(bus.listening(callback_list("callbacks", request.callbacks)))
         saver = None
         if checkpoints := _checkpoints(request.checkpoint, stage):
             saver = stack.enter_context(contextlib.closing(ScriptSaver(checkpoints, run, stage, bus.emit)))

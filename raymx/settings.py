@@ -255,7 +255,7 @@ class Checkpoints:
             raise InputError(f'best must name a figure of the history, such as "val-accuracy", not {self.best!r}')
 
 
-def functions(name: str, given: Any) -> list[Callable[..., Any]]:
+def callback_list(name: str, given: Any) -> list[Callable[..., Any]]:
     listed = [] if given is None else list(given) if isinstance(given, Iterable) and not callable(given) else [given]
     for each in listed:
         if not callable(each):

@@ -36,10 +36,10 @@ from raymx.settings import (
     Checkpoints,
     Store,
     Workers,
+    callback_list,
     check_choice,
     check_count,
     check_positive,
-    functions,
     with_count,
 )
 from raymx.shipping import sources
@@ -236,9 +236,9 @@ class Trainer:
             shuffle=shuffle,
             clip_global_norm=clip_global_norm,
             monitor=monitor,
-            batch_end_callbacks=functions("batch_end_callback", batch_end_callback),
-            epoch_end_callbacks=functions("epoch_end_callback", epoch_end_callback),
-            callbacks=functions("callbacks", callbacks),
+            batch_end_callbacks=callback_list("batch_end_callback", batch_end_callback),
+            epoch_end_callbacks=callback_list("epoch_end_callback", epoch_end_callback),
+            callbacks=callback_list("callbacks", callbacks),
         )
         if not self._one_fit.acquire(blocking=False):
             raise RaymxError(

@@ -1,6 +1,7 @@
 """What is known of MXNet's operators: along which axes each combines values. One that is not here may mix rows."""
 
 import ast
+import functools
 import re
 import threading
 from collections.abc import Callable, Collection, Mapping
@@ -75,14 +76,17 @@ _parsing = threading.Lock()  # Python 3.11's `ast` may raise SystemError if two 
 
 
 def setting(attrs: Attrs, name: str, default: Any = None) -> Any:
-    """An attribute as a Python value."""
+    """An attribute as a Python value, which callers share and must not change."""
     text = attrs.get(name)
-    if text is None:
-        return default
+    return default if text is None else _parse(str(text))
+
+
+@functools.lru_cache(4096)
+def _parse(text: str) -> Any:
     try:
         # A Symbol's file may have "true", or Python 2's "(1L, 1L)".
         with _parsing:
-            return ast.literal_eval(re.sub(r"(?<=\d)L\b", "", str(text)).capitalize())
+            return ast.literal_eval(re.sub(r"(?<=\d)L\b", "", text).capitalize())
     except (ValueError, SyntaxError):
         return text
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from raymx.network.operators import setting
 
-KERNEL = (3,) * 20
+KERNELS = [(size,) * 20 for size in range(400)]  # Each differs, so that each is parsed.
 
 
 def test_threads_may_read_attributes_at_once():
@@ -15,19 +15,20 @@ def test_threads_may_read_attributes_at_once():
     def let_others_in(phase, info):
         time.sleep(1e-5)
 
-    def read_one():
+    def read_one(kernel):
         time.sleep(1e-4)
-        return setting({"kernel": str(KERNEL)}, "kernel")
+        return setting({"kernel": str(kernel)}, "kernel")
 
-    def read(depth):
-        return read(depth - 1) if depth else [read_one() for _ in range(200)]
+    def read(depth, kernels):
+        return read(depth - 1, kernels) if depth else [read_one(each) for each in kernels]
 
     thresholds = gc.get_threshold()
     gc.callbacks.append(let_others_in)
     gc.set_threshold(1, 10**6, 10**6)
     try:
         with ThreadPoolExecutor(2) as pool:
-            assert list(pool.map(read, [0, 3])) == [[KERNEL] * 200] * 2
+            halves = [KERNELS[:200], KERNELS[200:]]
+            assert list(pool.map(read, [0, 3], halves)) == halves
     finally:
         gc.set_threshold(*thresholds)
         gc.callbacks.remove(let_others_in)

@@ -12,7 +12,7 @@ import mxnet as mx
 
 from raymx.loops import resumable
 from raymx.mxnet_private import learners, patches
-from raymx.settings import functions
+from raymx.settings import callback_list
 
 
 def install() -> None:
@@ -57,7 +57,7 @@ def _fit_module(self: Any, given: Namespace) -> Any:
         self.logger.info("Epoch[%d] Time cost=%.3f", epoch, time.time() - began)
         arg_params, aux_params = self.get_params()
         self.set_params(arg_params, aux_params)  # Each device had aux states of its own.
-        for callback in functions("epoch_end_callback", given.epoch_end_callback):
+        for callback in callback_list("epoch_end_callback", given.epoch_end_callback):
             callback(epoch, self.symbol, arg_params, aux_params)
         if given.eval_data is not None:
             callbacks = {
@@ -83,7 +83,7 @@ def _module_step(self: Any, given: Namespace, eval_metric: Any, epoch: int, nbat
         self.update_metric(eval_metric, data_batch.label)
     if given.monitor is not None:
         given.monitor.toc_print()
-    for callback in functions("batch_end_callback", given.batch_end_callback):
+    for callback in callback_list("batch_end_callback", given.batch_end_callback):
         callback(mx.model.BatchEndParam(epoch, nbatch, eval_metric, vars(given) | locals()))
 
 
